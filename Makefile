@@ -46,6 +46,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # In an environment of its own, because TensorFlow holds back packages that the tests use.
 bench:

@@ -132,7 +132,9 @@ def read_cases(cases: list[Path], format_name: str) -> list:
 def fuzz(target: str, cases: list[Path], options: list[str]) -> None:
     import atheris
 
-    with atheris.instrument_imports(include=["loadstone"], exclude=["loadstone._tensors"]):
+    with atheris.instrument_imports(
+        include=["loadstone"], exclude=["loadstone._tensors", "loadstone._engine"]
+    ):
         import importlib
         import pkgutil
 

@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from loadstone._tensors import engine, stored, views
+from loadstone._engine import stored, views
+from loadstone._engine import sweep as engine
 
 
 @pytest.fixture
@@ -13,9 +14,9 @@ def tiny_pieces(monkeypatch):
     monkeypatch.setattr(engine, "_SMALL", 16)
     monkeypatch.setattr(stored, "_SCRATCH", 48)
     monkeypatch.setattr(views, "PIECE", 64)
-    monkeypatch.setattr("loadstone._sources.file._STEP", 40)
-    monkeypatch.setattr("loadstone._sources.base.Root.gap", 8)
-    monkeypatch.setattr("loadstone._sources.base.Root.run", 16)
+    monkeypatch.setattr("loadstone._storage.file._STEP", 40)
+    monkeypatch.setattr("loadstone._storage.base.Root.gap", 8)
+    monkeypatch.setattr("loadstone._storage.base.Root.run", 16)
 
 
 @pytest.fixture(params=["whole", "in pieces"])

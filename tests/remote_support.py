@@ -18,7 +18,7 @@ TENSORFLOW = Path(__file__).parent / "data" / "tensorflow"
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """A server of an empty folder, with short pauses, an empty cache and no proxy."""
-    monkeypatch.setattr("loadstone._sources.remote.retries.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("loadstone._storage.remote.retries.FIRST_PAUSE", 0.001)
     monkeypatch.setenv("LOADSTONE_CACHE", str(tmp_path / "cache"))
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)

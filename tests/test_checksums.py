@@ -7,7 +7,7 @@ import zlib
 import crc32c
 import pytest
 
-from loadstone._sources.checksums import CRC32, CRC32C, Runs
+from loadstone._storage.checksums import CRC32, CRC32C, Runs
 
 
 @pytest.mark.parametrize(("crc", "reference"), [(CRC32, zlib.crc32), (CRC32C, crc32c.crc32c)])

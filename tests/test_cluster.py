@@ -18,7 +18,7 @@ from support import run_cli
 
 import loadstone
 from loadstone._formats.table import WRITERS
-from loadstone._jobs import publish, workers
+from loadstone._saving import publish, workers
 
 SHARDED = {"max_shard_size": "20kB", "dtype": "float16"}
 
@@ -207,7 +207,7 @@ def test_progress_moves_within_a_shard_and_adds_up(tmp_path, monkeypatch):
 
     monkeypatch.setattr(publish, "progress_bar", lambda *_: contextlib.nullcontext(advance))
     monkeypatch.setattr(workers, "_POLL_SECONDS", 0.01)
-    monkeypatch.setattr("loadstone._tensors.engine.local_threads", lambda: 2)
+    monkeypatch.setattr("loadstone._engine.sweep.local_threads", lambda: 2)
     state = {"a": np.ones(1 << 16), "b": loadstone.apply(late, np.ones(1 << 16))}
     with ThreadPoolExecutor(1) as threads:
         report = loadstone.convert(state, tmp_path / "out", executor=threads, progress=True)

@@ -145,8 +145,8 @@ def test_the_example_averages(tmp_path, monkeypatch):
 
 
 def test_the_example_needs_less_memory_than_one_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone._tensors.engine.PIECE", 1 << 18)
-    monkeypatch.setattr("loadstone._tensors.engine.BUDGET", 1 << 20)
+    monkeypatch.setattr("loadstone._engine.sweep.PIECE", 1 << 18)
+    monkeypatch.setattr("loadstone._engine.sweep.BUDGET", 1 << 20)
     paths, size = [tmp_path / f"{n}.safetensors" for n in (1, 3)], 1 << 21
     for path in paths:
         loadstone.save({"w": np.full(size, int(path.stem), np.float32)}, path)

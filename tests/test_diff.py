@@ -11,7 +11,7 @@ import torch
 from support import TORCH_DTYPES, random_tensor, run_cli, torch_bytes
 
 import loadstone
-from loadstone._tensors import engine
+from loadstone._engine import sweep as engine
 
 INF, NAN, MAX = math.inf, math.nan, np.finfo(np.float64).max
 

@@ -18,8 +18,9 @@ import torch
 from support import assert_same
 
 import loadstone
-from loadstone._sources.descriptors import Descriptor
-from loadstone._tensors import assign, scatter
+from loadstone._engine import scatter
+from loadstone._storage.descriptors import Descriptor
+from loadstone._tensors import assign
 
 VALUES = np.arange(6 * 7 * 8, dtype=np.float32).reshape(6, 7, 8)
 
@@ -222,7 +223,7 @@ def test_create_refuses_before_it_writes(tmp_path, name, specs):
 
 
 def test_memory_stays_fixed(tmp_path, monkeypatch):
-    monkeypatch.setattr("loadstone._tensors.engine.local_threads", lambda: 2)
+    monkeypatch.setattr("loadstone._engine.sweep.local_threads", lambda: 2)
     with loadstone.create(tmp_path / "m", {"w": ((4096, 4096), "float32")}) as out:
         w = out["w"]
         tracemalloc.start()

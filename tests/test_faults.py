@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import loadstone
-from loadstone._sources.descriptors import Descriptor
+from loadstone._storage.descriptors import Descriptor
 
 resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -171,7 +171,7 @@ def test_many_workers_read_one_checkpoint(deflated, kind):
 
 @pytest.mark.parametrize("rows", [range(64), range(64)[::-1]])
 def test_slicing_a_deflated_member_is_not_quadratic(deflated, rows, monkeypatch):
-    monkeypatch.setattr("loadstone._sources.decoded._STEP", 1 << 16)
+    monkeypatch.setattr("loadstone._storage.decoded._STEP", 1 << 16)
     path, array = deflated
     read, count = Descriptor.read_into, []
     monkeypatch.setattr(
@@ -205,7 +205,7 @@ def test_nothing_leaks(tmp_path):
 
 @pytest.mark.parametrize("change", [lambda t: t, lambda t: t.T, lambda t: t.T.astype("float64")])
 def test_one_huge_tensor_is_converted_in_fixed_memory(tmp_path, change, monkeypatch):
-    monkeypatch.setattr("loadstone._tensors.engine.local_threads", lambda: 2)
+    monkeypatch.setattr("loadstone._engine.sweep.local_threads", lambda: 2)
     array = np.arange(6000 * 5000, dtype="i4").reshape(6000, 5000)
     loadstone.save({"w": array}, tmp_path / "in")
     lazy = change(loadstone.open(tmp_path / "in")["w"])
@@ -219,8 +219,8 @@ def test_one_huge_tensor_is_converted_in_fixed_memory(tmp_path, change, monkeypa
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.pt"])
 def test_reads_that_go_around_the_cache_give_the_same_bytes(tmp_path, name, monkeypatch):
-    monkeypatch.setattr("loadstone._sources.file.LEAST_FILE", 0)
-    monkeypatch.setattr("loadstone._sources.direct._is_cold", lambda *_: True)
+    monkeypatch.setattr("loadstone._storage.file.LEAST_FILE", 0)
+    monkeypatch.setattr("loadstone._storage.direct._is_cold", lambda *_: True)
     array = np.random.default_rng(0).integers(0, 256, 9_000_001, np.uint8)
     loadstone.save({"w": array}, tmp_path / name)
     with loadstone.open(tmp_path / name) as checkpoint:

@@ -19,8 +19,9 @@ from support import FLOAT8, TORCH_DTYPES, assert_same, to_numpy
 
 import loadstone
 from loadstone._dtypes import DTYPES
+from loadstone._engine import relay
 from loadstone._frameworks import framework_of, get_framework
-from loadstone._tensors import handover, relay
+from loadstone._tensors import handover
 
 os.environ.setdefault("DEV", "CPU" if shutil.which("clang") else "PYTHON")
 with warnings.catch_warnings(action="ignore"):
@@ -320,7 +321,7 @@ def test_jax_shardings(tmp_path):
     script = """
 import jax, loadstone, numpy as np
 from loadstone._frameworks import get_framework
-from loadstone._tensors import relay
+from loadstone._engine import relay
 values = np.arange(400, dtype=np.float32).reshape(20, 20)
 mesh = jax.sharding.Mesh(np.array(jax.devices()), ["x"])
 sharding = jax.NamedSharding(mesh, jax.P(None, "x"))

@@ -16,7 +16,7 @@ import torch
 from support import run_cli, torch_bytes
 
 import loadstone
-from loadstone._jobs.scan import scan
+from loadstone._inspecting.scan import scan
 from loadstone._pickles.imports import COMPUTED, FROM_BYTES
 
 GETCWD = f"{os.getcwd.__module__}.getcwd"

@@ -9,8 +9,8 @@ from tensorflow_tables import field
 
 import loadstone
 from loadstone import FormatError, LoadstoneError
-from loadstone._formats.search import find
-from loadstone._sources.folders import Folder, LocalFolder
+from loadstone._filesets.search import find
+from loadstone._storage.folders import Folder, LocalFolder
 
 ORDER = [
     *("model.safetensors.index.json", "unet.safetensors.index.json", "model.safetensors"),

@@ -12,8 +12,8 @@ from support import TORCH_DTYPES, CountingFile, random_tensor, run_cli, to_numpy
 import loadstone
 from loadstone._cli import output, values
 from loadstone._cli import stats as stats_command
-from loadstone._jobs.stats import BINS, stats
-from loadstone._tensors import engine
+from loadstone._engine import sweep as engine
+from loadstone._inspecting.stats import BINS, stats
 
 
 def one(array):

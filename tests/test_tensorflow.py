@@ -18,7 +18,7 @@ from tensorflow_tables import dims, entry, extents, field, header, write_bundle,
 import loadstone
 from loadstone import DamagedError, FormatError, LimitError, Limits, LoadstoneError
 from loadstone._formats.tensorflow.variables import slice_key
-from loadstone._sources.descriptors import Descriptor
+from loadstone._storage.descriptors import Descriptor
 
 DATA = Path(__file__).parent / "data" / "tensorflow"
 EXPECTED = json.loads((DATA / "expected.json").read_text())

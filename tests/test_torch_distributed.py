@@ -15,7 +15,7 @@ from support import assert_same
 from torch.distributed.checkpoint import _extension, filesystem, metadata, planner
 
 import loadstone
-from loadstone._formats.torch import zstd
+from loadstone._filesets.dcp import zstd
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -15,27 +15,27 @@ from loadstone._errors import (
 # The usual formats are imported now, so that the first load does not wait for them.
 from loadstone._formats import safetensors as _safetensors  # noqa: F401
 from loadstone._formats.torch import zip as _torch_zip  # noqa: F401
-from loadstone._jobs.load import load
-from loadstone._jobs.open import open
 from loadstone._limits import Limits
+from loadstone._loading.load import load
+from loadstone._loading.open import open
 from loadstone._tensors.tensor import Tensor
 from loadstone._trees.checkpoint import Checkpoint
 from loadstone._trees.opaque import Opaque
 
 if _typing.TYPE_CHECKING:
-    from loadstone._jobs.checkpointer import Checkpointer
-    from loadstone._jobs.convert import convert
-    from loadstone._jobs.diff import DiffReport, TensorDiff, diff
-    from loadstone._jobs.disk import create, raw
-    from loadstone._jobs.fetch import fetch
-    from loadstone._jobs.publish import WriteReport
-    from loadstone._jobs.restore import RestoreReport, restore
-    from loadstone._jobs.save import save
-    from loadstone._jobs.state import state_dict
-    from loadstone._jobs.verify import VerifyReport, verify
-    from loadstone._recipes.recipe import Recipe
-    from loadstone._recipes.rule import Rule
+    from loadstone._inspecting.diff import DiffReport, TensorDiff, diff
+    from loadstone._loading.fetch import fetch
+    from loadstone._loading.verify import VerifyReport, verify
+    from loadstone._saving.convert import convert
+    from loadstone._saving.disk import create, raw
+    from loadstone._saving.publish import WriteReport
+    from loadstone._saving.save import save
     from loadstone._tensors.combine import apply, concatenate, stack
+    from loadstone._training.checkpointer import Checkpointer
+    from loadstone._training.restore import RestoreReport, restore
+    from loadstone._training.state import state_dict
+    from loadstone._transforms.recipes.recipe import Recipe
+    from loadstone._transforms.recipes.rule import Rule
 
 __version__ = "0.1.0"
 
@@ -76,26 +76,26 @@ __all__ = [
 
 # Imported on first use, so that a short command starts quickly.
 _LATER = {
-    "VerifyReport": "_jobs.verify",
-    "verify": "_jobs.verify",
-    "save": "_jobs.save",
-    "WriteReport": "_jobs.publish",
-    "convert": "_jobs.convert",
-    "DiffReport": "_jobs.diff",
-    "TensorDiff": "_jobs.diff",
-    "diff": "_jobs.diff",
+    "VerifyReport": "_loading.verify",
+    "verify": "_loading.verify",
+    "save": "_saving.save",
+    "WriteReport": "_saving.publish",
+    "convert": "_saving.convert",
+    "DiffReport": "_inspecting.diff",
+    "TensorDiff": "_inspecting.diff",
+    "diff": "_inspecting.diff",
     "apply": "_tensors.combine",
     "concatenate": "_tensors.combine",
     "stack": "_tensors.combine",
-    "Recipe": "_recipes.recipe",
-    "Rule": "_recipes.rule",
-    "state_dict": "_jobs.state",
-    "RestoreReport": "_jobs.restore",
-    "restore": "_jobs.restore",
-    "Checkpointer": "_jobs.checkpointer",
-    "create": "_jobs.disk",
-    "raw": "_jobs.disk",
-    "fetch": "_jobs.fetch",
+    "Recipe": "_transforms.recipes.recipe",
+    "Rule": "_transforms.recipes.rule",
+    "state_dict": "_training.state",
+    "RestoreReport": "_training.restore",
+    "restore": "_training.restore",
+    "Checkpointer": "_training.checkpointer",
+    "create": "_saving.disk",
+    "raw": "_saving.disk",
+    "fetch": "_loading.fetch",
 }
 
 if not _typing.TYPE_CHECKING:

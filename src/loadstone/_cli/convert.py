@@ -14,7 +14,7 @@ import loadstone
 from loadstone._cli.options import json_option, limit_option, recipe_option, select_option
 from loadstone._cli.output import print_json, say, say_wrapped, table
 from loadstone._errors import UsageError
-from loadstone._jobs.targets import parse_target
+from loadstone._saving.targets import parse_target
 from loadstone._text import counted, human_bytes, some
 
 

@@ -9,7 +9,7 @@ import click
 import loadstone
 from loadstone._cli.options import json_option
 from loadstone._cli.output import print_json, say
-from loadstone._sources.locate import label_of
+from loadstone._storage.locate import label_of
 
 
 @click.command("fetch")

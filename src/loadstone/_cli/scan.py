@@ -7,8 +7,8 @@ import click
 import loadstone
 from loadstone._cli.options import json_option, limit_option
 from loadstone._cli.output import complain, print_json, say, say_wrapped
-from loadstone._jobs.scan import ScanReport, scan
-from loadstone._sources.locate import label_of
+from loadstone._inspecting.scan import ScanReport, scan
+from loadstone._storage.locate import label_of
 from loadstone._text import counted
 
 

@@ -21,9 +21,9 @@ from loadstone._cli.output import (
     terminal_width,
 )
 from loadstone._errors import MissingNameError
-from loadstone._jobs.stats import TensorStats, stats
-from loadstone._jobs.transform import matcher, require_matches
+from loadstone._inspecting.stats import TensorStats, stats
 from loadstone._text import counted, quoted, some
+from loadstone._transforms.names import matcher, require_matches
 
 _HEADS = ("tensor", "dtype", "shape", "min", "max", "mean", "std", "zeros", "NaN", "Inf")
 _ALARM: dict[str, Any] = {"fg": "red", "bold": True}

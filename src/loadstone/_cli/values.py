@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from math import prod
 
 from loadstone._cli.output import jsonable
-from loadstone._jobs.numbers import native
+from loadstone._engine.boxes import Box
+from loadstone._engine.reader import Reader
+from loadstone._engine.sweep import read_all, read_into, sweep
+from loadstone._inspecting.numbers import native
 from loadstone._numpy import Array, np
-from loadstone._tensors.boxes import Box
-from loadstone._tensors.engine import read_all, read_into, sweep
-from loadstone._tensors.reader import Reader
 from loadstone._tensors.tensor import Tensor
 
 SHOWN = 1000

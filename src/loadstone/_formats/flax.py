@@ -7,14 +7,14 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8
+from loadstone._engine.node import Unreadable
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import reshape
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.reading import Input
 from loadstone._numpy import np
-from loadstone._tensors.node import Unreadable
-from loadstone._tensors.stored import Stored
 from loadstone._tensors.tensor import Tensor
 from loadstone._tensors.tiled import Tile, Tiled
-from loadstone._tensors.views import reshape
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.opaque import Opaque

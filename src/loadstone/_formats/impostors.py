@@ -8,7 +8,7 @@ import zlib
 
 from loadstone._errors import CUT_SHORT, DamagedError, FormatError, LoadstoneError
 from loadstone._formats.reading import Input, decode_text
-from loadstone._sources.folders import Folder
+from loadstone._storage.folders import Folder
 from loadstone._text import some
 
 _LFS = "version https://git-lfs"

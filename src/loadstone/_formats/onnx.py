@@ -10,21 +10,21 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8, DType
+from loadstone._engine.boxes import Box, Shape
+from loadstone._engine.computed import Computed
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.reader import Reader
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import reshape, transpose
 from loadstone._errors import DamagedError, FormatError, warn
 from loadstone._formats.impostors import refuse_pointer
 from loadstone._formats.protobuf import BYTES, VARINT, Budget, Message, Wire, as_strings
 from loadstone._formats.reading import Input
 from loadstone._formats.varints import Varints
 from loadstone._numpy import Array, np
-from loadstone._sources.base import Source, Window
-from loadstone._tensors.boxes import Box, Shape
-from loadstone._tensors.computed import Computed
-from loadstone._tensors.node import Node, Unreadable
-from loadstone._tensors.reader import Reader
+from loadstone._storage.base import Source, Window
 from loadstone._tensors.sparse import Listed
-from loadstone._tensors.stored import Stored
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import reshape, transpose
 from loadstone._text import human_bytes, quoted
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.naming import unique

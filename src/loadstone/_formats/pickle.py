@@ -10,7 +10,6 @@ from loadstone._errors import DamagedError, FormatError, warn
 from loadstone._formats import paddle
 from loadstone._formats.impostors import is_joblib
 from loadstone._formats.reading import Input
-from loadstone._formats.torch.distributed import from_metadata
 from loadstone._formats.torch.legacy import TORCH
 from loadstone._formats.torch.storages import storage_kind
 from loadstone._pickles.arrays import ARRAYS
@@ -40,8 +39,7 @@ def read(file: Input) -> Contents | None:
             f"{file.label}: {file.source.size - end:,} bytes follow the first pickle in the file, "
             "and were not read."
         )
-    known = from_metadata(file, tree) or paddle.from_pickle(file, tree, marks)
-    return known or Contents("pickle", tree)
+    return paddle.from_pickle(file, tree, marks) or Contents("pickle", tree)
 
 
 def _persistent(file: Input, key: Any) -> Opaque:

@@ -11,8 +11,8 @@ from typing import Any
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._formats.reading import decode_name
 from loadstone._limits import Tally
-from loadstone._sources.base import Source
-from loadstone._sources.memory import Memory
+from loadstone._storage.base import Source
+from loadstone._storage.memory import Memory
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 Value = int | range

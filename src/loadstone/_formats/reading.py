@@ -9,9 +9,9 @@ from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError, FormatError, MissingFileError
 from loadstone._limits import Tally
-from loadstone._sources.base import Root, Source
-from loadstone._sources.folders import Folder
-from loadstone._sources.zip import END, LOCAL, Archive
+from loadstone._storage.base import Root, Source
+from loadstone._storage.folders import Folder
+from loadstone._storage.zip import END, LOCAL, Archive
 from loadstone._text import quoted
 
 _HEAD = 1024

@@ -17,7 +17,7 @@ from loadstone._formats.safetensors import (
     sealed_text,
 )
 from loadstone._numpy import np
-from loadstone._sources.checksums import CRC32
+from loadstone._storage.checksums import CRC32
 
 _DIGITS = 8
 

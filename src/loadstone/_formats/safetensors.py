@@ -9,16 +9,16 @@ from math import prod
 from typing import Any, NamedTuple
 
 from loadstone._dtypes import DTYPES, UINT8, DType
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import pack_nibbles, unpack_nibbles
 from loadstone._errors import FormatError, MismatchError
 from loadstone._formats import entry
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Document, Layout, Placement, Writer
-from loadstone._sources.base import Source, Window
-from loadstone._sources.checksums import CRC32, Checksum
-from loadstone._tensors.node import Node, Unreadable
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Source, Window
+from loadstone._storage.checksums import CRC32, Checksum
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import pack_nibbles, unpack_nibbles
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
 

@@ -12,7 +12,6 @@ from loadstone._trees.checkpoint import Contents
 # Each has `read(file: Input) -> Contents | None`, with None for a file of another format.
 # Those with the surest signature come first.
 READERS = (
-    "torch.ranks",
     "safetensors",
     "torch.zip",
     "torch.legacy",
@@ -20,7 +19,6 @@ READERS = (
     "gguf",
     "numpy",
     "keras",
-    "shards",
     "tensorflow",
     "pickle",
     "flax",

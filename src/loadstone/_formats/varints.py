@@ -7,8 +7,8 @@ from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._numpy import np
-from loadstone._sources.base import Source
-from loadstone._sources.decoded import Cursor, Decoded
+from loadstone._storage.base import Source
+from loadstone._storage.decoded import Cursor, Decoded
 
 _LONGEST = 10  # bytes in a varint
 _STEP = 1 << 16  # the scratch arrays of this many values stay in the cache

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from loadstone._dtypes import DType
-from loadstone._sources.checksums import Crc
-from loadstone._tensors.node import Node
+from loadstone._engine.node import Node
+from loadstone._storage.checksums import Crc
 from loadstone._tensors.tensor import Tensor
 from loadstone._trees.plain import Notes
 

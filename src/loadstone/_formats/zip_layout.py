@@ -6,11 +6,11 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from loadstone._engine.node import Node
 from loadstone._errors import MismatchError
 from loadstone._formats.writing import Layout, Placement
-from loadstone._sources.checksums import CRC32
-from loadstone._sources.zip import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW
-from loadstone._tensors.node import Node
+from loadstone._storage.checksums import CRC32
+from loadstone._storage.zip import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW
 
 ALIGNMENT = 64
 _WIDE = OVERFLOW  # sizes and offsets from here on go into zip64 fields

@@ -8,14 +8,14 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, DType
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import transpose
 from loadstone._numpy import Array, np
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._pickles.tape import Blob
-from loadstone._sources.base import Source
-from loadstone._sources.memory import Memory
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Source
+from loadstone._storage.memory import Memory
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import transpose
 from loadstone._trees.naming import SCALARS
 from loadstone._trees.opaque import Opaque
 

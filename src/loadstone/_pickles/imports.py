@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from loadstone._errors import DamagedError
 from loadstone._limits import Tally
 from loadstone._pickles.tape import Blob, Tape
-from loadstone._sources.base import Source
-from loadstone._sources.memory import Memory
+from loadstone._storage.base import Source
+from loadstone._storage.memory import Memory
 
 COMPUTED = "(a name that the pickle computes)"
 FROM_BYTES = "torch.storage._load_from_bytes"

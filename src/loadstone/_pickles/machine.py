@@ -12,7 +12,7 @@ from loadstone._errors import CUT_SHORT, DamagedError, FormatError
 from loadstone._limits import Tally
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._pickles.tape import Blob, Tape
-from loadstone._sources.base import Source
+from loadstone._storage.base import Source
 from loadstone._trees.opaque import Opaque, is_reference
 
 _LAZY = 256  # array data of this many bytes stays in the file

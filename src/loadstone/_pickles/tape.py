@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._limits import Tally
-from loadstone._sources.base import Source, Window
-from loadstone._sources.decoded import Latin1
+from loadstone._storage.base import Source, Window
+from loadstone._storage.decoded import Latin1
 
 AHEAD = 272
 """Enough for any instruction whose length takes one byte."""

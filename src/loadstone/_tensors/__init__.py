@@ -1,1 +1,1 @@
-"""Lazy tensors: the public Tensor, the kinds of node behind it, and the engine."""
+"""What a tensor is: the public Tensor, and the operations that make one from others."""

@@ -9,22 +9,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from loadstone._dtypes import DType
+from loadstone._engine.boxes import Shape
+from loadstone._engine.buffers import copy
+from loadstone._engine.computed import Elementwise
+from loadstone._engine.node import PIECE, Node
+from loadstone._engine.reader import Reader, subject
+from loadstone._engine.scatter import Update, overwrite
+from loadstone._engine.stored import Stored
+from loadstone._engine.sweep import read_all
+from loadstone._engine.views import reshape
 from loadstone._errors import MismatchError, UsageError, io_error
 from loadstone._frameworks import framework_of, get_framework
 from loadstone._numpy import Array, np
-from loadstone._sources.editable import EditableFile
-from loadstone._sources.file import File
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.buffers import copy
+from loadstone._storage.editable import EditableFile
+from loadstone._storage.file import File
 from loadstone._tensors.casts import cast
-from loadstone._tensors.computed import Elementwise
-from loadstone._tensors.engine import read_all
-from loadstone._tensors.node import PIECE, Node
-from loadstone._tensors.reader import Reader, subject
 from loadstone._tensors.resident import Resident
-from loadstone._tensors.scatter import Update, overwrite
-from loadstone._tensors.stored import Stored
-from loadstone._tensors.views import reshape
 
 
 class _MisfitError(MismatchError, ValueError):

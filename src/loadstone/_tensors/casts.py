@@ -6,10 +6,10 @@ from functools import cache
 from typing import NamedTuple
 
 from loadstone._dtypes import DType
+from loadstone._engine.computed import Elementwise
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._numpy import Array, np
-from loadstone._tensors.computed import Elementwise
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 
 _STEP = 1 << 17  # elements: small enough that the several passes stay in the cache
 

@@ -7,15 +7,15 @@ from types import FunctionType
 from typing import Any
 
 from loadstone._dtypes import DTYPES, DType
+from loadstone._engine import views
+from loadstone._engine.boxes import Shape
+from loadstone._engine.computed import Elementwise
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._errors import MismatchError, UsageError
 from loadstone._frameworks import framework_of
 from loadstone._numpy import Array, np
-from loadstone._tensors import views
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.computed import Elementwise
 from loadstone._tensors.indexing import parse_axis
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 from loadstone._tensors.resident import Resident
 from loadstone._tensors.tensor import Tensor
 from loadstone._tensors.tiled import Tile, Tiled

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from loadstone._dtypes import UINT8
+from loadstone._engine.buffers import Allocator, allocate
+from loadstone._engine.maps import Maps
+from loadstone._engine.reader import subject
+from loadstone._engine.relay import buffer_size, relay
+from loadstone._engine.sweep import Named, read_into, require_readable
 from loadstone._errors import MismatchError, warn
 from loadstone._frameworks import Framework
 from loadstone._numpy import Array
 from loadstone._progress import Advance
-from loadstone._tensors.buffers import Allocator, allocate
 from loadstone._tensors.casts import cast
-from loadstone._tensors.engine import Named, read_into, require_readable
-from loadstone._tensors.maps import Maps
-from loadstone._tensors.reader import subject
-from loadstone._tensors.relay import buffer_size, relay
 from loadstone._text import some
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.views import Axes
+from loadstone._engine.boxes import Shape
+from loadstone._engine.views import Axes
 
 
 def parse_index(index: Any, shape: Shape) -> tuple[tuple[range, ...], Axes]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from loadstone._engine.boxes import Box, index_of
+from loadstone._engine.buffers import copy
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._frameworks import Framework
 from loadstone._numpy import Array
-from loadstone._tensors.boxes import Box, index_of
-from loadstone._tensors.buffers import copy
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 
 
 class Resident(Node):

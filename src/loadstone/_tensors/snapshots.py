@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from loadstone._dtypes import DType
+from loadstone._engine.boxes import Box, Shape, index_of
+from loadstone._engine.buffers import allocate, copy
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
+from loadstone._engine.sweep import Named, read_into
 from loadstone._numpy import Array
-from loadstone._tensors.boxes import Box, Shape, index_of
-from loadstone._tensors.buffers import allocate, copy
-from loadstone._tensors.engine import Named, read_into
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 from loadstone._tensors.tensor import Tensor
 
 

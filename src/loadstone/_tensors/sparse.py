@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+from loadstone._engine.boxes import Box, Shape
+from loadstone._engine.buffers import copy
+from loadstone._engine.computed import Computed
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._numpy import Array, np
-from loadstone._tensors.boxes import Box, Shape
-from loadstone._tensors.buffers import copy
-from loadstone._tensors.computed import Computed
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 
 _STEP = 1 << 16  # entries, pointers or values in memory at a time
 

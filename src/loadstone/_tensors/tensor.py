@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any, Self
 
 from loadstone._dtypes import as_dtype
+from loadstone._engine import views
+from loadstone._engine.node import Node
+from loadstone._engine.sweep import read_all
 from loadstone._frameworks import get_framework
 from loadstone._numpy import Array, np
-from loadstone._tensors import views
 from loadstone._tensors.casts import cast
-from loadstone._tensors.engine import read_all
 from loadstone._tensors.handover import hand_over
 from loadstone._tensors.indexing import integers, parse_axis, parse_index, parse_shape
-from loadstone._tensors.node import Node
 
 
 class Tensor:

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from loadstone._dtypes import DType
+from loadstone._engine.boxes import Box, Shape
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._numpy import Array
-from loadstone._tensors.boxes import Box, Shape
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 
 Tile = tuple[Shape, Node]
 """A part, and the index of its first element in the whole."""

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, ItemsView, Iterator, Mapping, Se
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from loadstone._engine.stored import Stored
 from loadstone._errors import MissingNameError
 from loadstone._limits import DEFAULT_LIMITS, Limits
-from loadstone._sources.base import Root, Source
-from loadstone._sources.folders import Folder
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Root, Source
+from loadstone._storage.folders import Folder
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import counted, quoted, some, suggestion
 from loadstone._trees.naming import LONE_TENSOR, children, name_extras, name_tensors

@@ -11,11 +11,11 @@ from functools import cache
 from typing import Any
 
 from loadstone._dtypes import FLOAT32
+from loadstone._engine.boxes import Box, whole
+from loadstone._engine.computed import Blockwise
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._numpy import Array, np
-from loadstone._tensors.boxes import Box, whole
-from loadstone._tensors.computed import Blockwise
-from loadstone._tensors.node import Node
-from loadstone._tensors.reader import Reader
 
 _STEP = 1 << 18  # values: the several passes over them stay in the cache
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
+from loadstone._engine.boxes import Shape
 from loadstone._errors import FormatError
 from loadstone._formats.reading import Input, decode_name
-from loadstone._tensors.boxes import Shape
 from loadstone._text import quoted
 
 MAGIC = b"GGUF"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
+from loadstone._engine.threads import run_all
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.gguf.header import MAGIC, Header
 from loadstone._formats.gguf.tensors import tensors_of
 from loadstone._formats.reading import Input
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.threads import run_all
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
 

@@ -6,13 +6,13 @@ from math import prod
 from typing import NamedTuple
 
 from loadstone._dtypes import DTYPES, FLOAT32, UINT8
+from loadstone._engine.node import Unreadable
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import reshape
 from loadstone._errors import FormatError
 from loadstone._formats.gguf.blocks import DECODERS, Dequantized
 from loadstone._formats.gguf.header import Header, Record
-from loadstone._tensors.node import Unreadable
-from loadstone._tensors.stored import Stored
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import reshape
 from loadstone._text import quoted
 
 ALIGNMENT = "general.alignment"

@@ -7,7 +7,7 @@ from typing import Any
 
 from loadstone._errors import FormatError
 from loadstone._formats.reading import Input, decode_text
-from loadstone._sources.zip import Archive
+from loadstone._storage.zip import Archive
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
 

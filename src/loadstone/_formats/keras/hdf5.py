@@ -8,16 +8,16 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8, DType
+from loadstone._engine.boxes import Box, Shape, as_slice
+from loadstone._engine.buffers import copy
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.reader import Reader
+from loadstone._engine.stored import Stored
 from loadstone._errors import FormatError
 from loadstone._formats.keras.view import opened
 from loadstone._formats.reading import Input
 from loadstone._numpy import Array, np
-from loadstone._sources.base import Source
-from loadstone._tensors.boxes import Box, Shape, as_slice
-from loadstone._tensors.buffers import copy
-from loadstone._tensors.node import Node, Unreadable
-from loadstone._tensors.reader import Reader
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Source
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees.naming import name_tensors

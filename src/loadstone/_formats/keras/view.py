@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError, LoadstoneError, missing_extra
-from loadstone._sources.base import Source
+from loadstone._storage.base import Source
 
 _BLOCKS = 256
 # The exceptions to which h5py maps the errors of the HDF5 library.

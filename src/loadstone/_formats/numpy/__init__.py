@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from loadstone._engine.threads import run_all
 from loadstone._errors import warn
 from loadstone._formats.numpy import header
 from loadstone._formats.reading import Input
-from loadstone._sources.zip import Archive
+from loadstone._storage.zip import Archive
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.threads import run_all
 from loadstone._text import quoted, some
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.naming import unique

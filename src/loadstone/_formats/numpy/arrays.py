@@ -8,16 +8,16 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8, DType
+from loadstone._engine.node import Unreadable
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import transpose
 from loadstone._errors import FormatError
 from loadstone._formats.numpy.header import Header, charge
 from loadstone._formats.reading import Input
 from loadstone._numpy import np
 from loadstone._pickles.arrays import CODES, is_printable
-from loadstone._sources.base import Source
-from loadstone._tensors.node import Unreadable
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Source
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import transpose
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque
 

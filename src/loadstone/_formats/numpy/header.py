@@ -7,10 +7,10 @@ import warnings
 from typing import Any, NamedTuple
 
 from loadstone._dtypes import DType
+from loadstone._engine.boxes import Shape
 from loadstone._errors import FormatError
 from loadstone._formats.reading import Input
-from loadstone._sources.base import Source
-from loadstone._tensors.boxes import Shape
+from loadstone._storage.base import Source
 
 MAGIC = b"\x93NUMPY"
 ALIGNMENT = 64

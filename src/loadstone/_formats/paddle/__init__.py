@@ -8,13 +8,13 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, DType
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import reshape
 from loadstone._formats.reading import Input
 from loadstone._pickles.containers import CONTAINERS
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.stored import Stored
 from loadstone._tensors.tensor import Tensor
 from loadstone._tensors.tiled import Tile, Tiled
-from loadstone._tensors.views import reshape
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.naming import SCALARS

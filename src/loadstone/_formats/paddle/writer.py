@@ -6,12 +6,12 @@ import copy
 from typing import Any
 
 from loadstone._dtypes import DType
+from loadstone._engine.node import Node
 from loadstone._errors import MismatchError
 from loadstone._formats.narrowing import narrow
 from loadstone._formats.paddle import BFLOAT16, NAME_TABLE, SPLIT_TABLE, UINT16
 from loadstone._formats.writing import Document, Layout, Placement, Writer
 from loadstone._pickles.emitter import Call, Global, Hole, Shared, emit
-from loadstone._tensors.node import Node
 from loadstone._tensors.tensor import Tensor
 from loadstone._trees.plain import Notes
 

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from loadstone._engine.boxes import Shape
+from loadstone._engine.stored import Stored
+from loadstone._engine.threads import run_all
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.impostors import refuse_pointer
 from loadstone._formats.protobuf import Budget, Message, Wire
@@ -24,11 +27,8 @@ from loadstone._formats.tensorflow.variables import (
     about,
 )
 from loadstone._limits import Limits, Tally
-from loadstone._sources.base import Source, Window
-from loadstone._sources.checksums import CRC32C, Checksum
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.stored import Stored
-from loadstone._tensors.threads import run_all
+from loadstone._storage.base import Source, Window
+from loadstone._storage.checksums import CRC32C, Checksum
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.naming import unique
 from loadstone._trees.opaque import Opaque

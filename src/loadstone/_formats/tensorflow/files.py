@@ -8,7 +8,7 @@ import re
 
 from loadstone._errors import CUT_SHORT, DamagedError, FormatError, MissingFileError
 from loadstone._formats.reading import Input, decode_text
-from loadstone._sources.folders import Folder
+from loadstone._storage.folders import Folder
 from loadstone._text import quoted, some
 
 MAGIC, FOOTER = bytes.fromhex("57fb808b247547db"), 48

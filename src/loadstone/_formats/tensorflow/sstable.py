@@ -11,8 +11,8 @@ from loadstone._formats.impostors import refuse_pointer
 from loadstone._formats.protobuf import Budget, Wire
 from loadstone._formats.reading import Input
 from loadstone._formats.tensorflow import files
-from loadstone._sources.base import Extent, Source, Window
-from loadstone._sources.checksums import CRC32C, Checksum
+from loadstone._storage.base import Extent, Source, Window
+from loadstone._storage.checksums import CRC32C, Checksum
 
 WHAT = "its table of tensors"
 _TRAILER = struct.Struct("<BI")

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+from loadstone._engine.boxes import Shape
+from loadstone._engine.stored import Stored
 from loadstone._formats.protobuf import Budget, Message
 from loadstone._formats.reading import Input
 from loadstone._formats.tensorflow import files, sstable, variables
 from loadstone._formats.tensorflow.variables import DTYPES, STRING, Part, about
 from loadstone._formats.varints import Varints
-from loadstone._sources.base import Source, Window
-from loadstone._sources.checksums import CRC32C
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Source, Window
+from loadstone._storage.checksums import CRC32C
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.naming import unique
 

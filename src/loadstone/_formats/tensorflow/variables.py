@@ -7,11 +7,11 @@ from typing import Any
 
 from loadstone._dtypes import DTYPES as _BY_NAME
 from loadstone._dtypes import UINT8
+from loadstone._engine.boxes import Shape
+from loadstone._engine.node import Node, Unreadable
 from loadstone._errors import FormatError
 from loadstone._formats.protobuf import Budget, Message, as_strings
 from loadstone._numpy import np
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.node import Node, Unreadable
 from loadstone._tensors.tensor import Tensor
 from loadstone._tensors.tiled import Tiled
 from loadstone._text import quoted

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from loadstone._engine.stored import Stored
 from loadstone._errors import GET_AGAIN, DamagedError, FormatError, warn
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.storages import make_storage, storage_kind, unknown_kind
@@ -12,8 +13,7 @@ from loadstone._limits import Tally
 from loadstone._pickles.arrays import data_source
 from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._sources.base import Extent, Source, Window
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Extent, Source, Window
 from loadstone._tensors.tensor import Tensor
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.opaque import Opaque

@@ -6,17 +6,17 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DTYPES, FLOAT32, UINT8
+from loadstone._engine.boxes import Shape, c_strides
+from loadstone._engine.computed import Blockwise, Elementwise
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.reader import Reader
+from loadstone._engine.views import reshape, transpose, view
 from loadstone._errors import FormatError
 from loadstone._formats.torch.tensors import dtype_name, listed, malformed, operand, strided
 from loadstone._numpy import Array, np
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.boxes import Shape, c_strides
 from loadstone._tensors.casts import cast
-from loadstone._tensors.computed import Blockwise, Elementwise
-from loadstone._tensors.node import Node, Unreadable
-from loadstone._tensors.reader import Reader
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import reshape, transpose, view
 from loadstone._text import quoted
 
 _PER_BYTE = {"qint8": 1, "quint8": 1, "qint32": 1, "quint4x2": 2, "quint2x4": 4}

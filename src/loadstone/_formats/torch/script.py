@@ -19,7 +19,7 @@ from loadstone._trees.naming import holds_tensors, unique
 from loadstone._trees.opaque import Opaque
 
 if TYPE_CHECKING:
-    from loadstone._formats.torch.zip import Records
+    from loadstone._formats.torch.records import Records
 
 _EXTRA_BYTES = 1 << 20
 _STORAGES = {

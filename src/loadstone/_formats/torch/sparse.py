@@ -5,15 +5,15 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from loadstone._engine.boxes import Shape
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import reshape, transpose
 from loadstone._errors import FormatError
 from loadstone._formats.torch.tensors import malformed, operand
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.boxes import Shape
-from loadstone._tensors.node import Node, Unreadable
 from loadstone._tensors.sparse import Listed, Pointed, Sparse
-from loadstone._tensors.stored import Stored
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import reshape, transpose
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque
 

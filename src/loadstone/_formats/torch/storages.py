@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8, DType
+from loadstone._engine.node import Unreadable
+from loadstone._engine.stored import Stored
 from loadstone._errors import FormatError
-from loadstone._sources.base import Source
-from loadstone._tensors.node import Unreadable
-from loadstone._tensors.stored import Stored
+from loadstone._storage.base import Source
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque

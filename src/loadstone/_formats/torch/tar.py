@@ -12,7 +12,7 @@ from loadstone._formats.torch.storages import make_storage, storage_kind, unknow
 from loadstone._formats.torch.tensors import first_tensor
 from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Builder
-from loadstone._sources.base import Source, Window
+from loadstone._storage.base import Source, Window
 from loadstone._tensors.tensor import Tensor
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.opaque import Opaque

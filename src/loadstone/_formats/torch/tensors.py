@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8, DType
+from loadstone._engine.computed import Elementwise
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.reader import Reader
+from loadstone._engine.stored import Stored
+from loadstone._engine.views import unpack_nibbles
 from loadstone._errors import FormatError
 from loadstone._formats.torch.storages import CLASSIC
 from loadstone._numpy import Array, np
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._sources.memory import Memory
+from loadstone._storage.memory import Memory
 from loadstone._tensors.casts import cast
-from loadstone._tensors.computed import Elementwise
-from loadstone._tensors.node import Node, Unreadable
-from loadstone._tensors.reader import Reader
-from loadstone._tensors.stored import Stored
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import unpack_nibbles
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque
 

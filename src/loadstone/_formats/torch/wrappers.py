@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from loadstone._dtypes import DTYPES, UINT8
+from loadstone._engine.node import Unreadable
 from loadstone._errors import FormatError
 from loadstone._formats.torch.storages import CLASSIC
 from loadstone._formats.torch.tensors import dtype_name, first_tensor, malformed
 from loadstone._pickles.objects import Builder, Vocabulary, made_name
-from loadstone._tensors.node import Unreadable
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees.naming import SCALARS, holds_tensors

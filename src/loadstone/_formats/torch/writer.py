@@ -7,15 +7,15 @@ from math import prod
 from typing import Any
 
 from loadstone._dtypes import DType
+from loadstone._engine.boxes import c_strides
+from loadstone._engine.node import Node
+from loadstone._engine.views import pack_nibbles
 from loadstone._formats.narrowing import narrow
 from loadstone._formats.torch.storages import CLASSIC
 from loadstone._formats.writing import Document, Layout, Writer
 from loadstone._formats.zip_layout import Member, lay_out
 from loadstone._pickles.emitter import ORDERED_DICT, Call, Global, Persistent, Shared, emit
-from loadstone._tensors.boxes import c_strides
-from loadstone._tensors.node import Node
 from loadstone._tensors.tensor import Tensor
-from loadstone._tensors.views import pack_nibbles
 from loadstone._trees.plain import Notes
 
 _ROOT = "archive/"  # not the file's name, so that equal input gives equal bytes

@@ -2,89 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
-from loadstone._errors import FormatError
 from loadstone._formats.reading import Input
 from loadstone._formats.torch import script
-from loadstone._formats.torch.legacy import TORCH
-from loadstone._formats.torch.storages import make_storage, storage_kind
-from loadstone._pickles.machine import unpickle
-from loadstone._pickles.objects import Vocabulary
-from loadstone._sources.base import Source
-from loadstone._sources.zip import Archive
-from loadstone._tensors.tensor import Tensor
+from loadstone._formats.torch.records import Records
+from loadstone._storage.zip import Archive
 from loadstone._trees.checkpoint import Contents
-from loadstone._trees.opaque import Opaque
-
-_NEWEST = 10
-
-
-class Records:
-    """The records under an archive's root folder."""
-
-    def __init__(self, file: Input, archive: Archive, root: str) -> None:
-        self.file, self.archive, self.root = file, archive, root
-        self._check_version()
-        if "byteorder" in self:
-            self.byteorder = self.text("byteorder")
-        else:
-            self.byteorder = "little"
-            self._check_byteorder_is_absent()
-        if self.byteorder not in ("little", "big"):
-            raise file.damaged("its byteorder record says neither little nor big")
-
-    def __contains__(self, name: str) -> bool:
-        return self.root + name in self.archive
-
-    def source(self, name: str) -> Source:
-        return self.archive.member(self.root + name, zero_is_none=True)
-
-    def text(self, name: str) -> str:
-        source = self.source(name)
-        self.file.limits._check("header_bytes", source.size, source.name, f"the size of {name}")
-        return source.read_all().decode(errors="replace").strip()
-
-    def _check_byteorder_is_absent(self) -> None:
-        """Damage to its name in the directory would make big-endian values pass for little."""
-        for name, (*_, size, _) in self.archive.entries.items():
-            if size == len("big"):
-                self.archive.member(name).read(0, 1)  # which holds the name against its own header
-
-    def _check_version(self) -> None:
-        name = next((name for name in (".data/version", "version") if name in self), None)
-        version = self.text(name)[:9] if name else "1"
-        if version.isdecimal() and int(version) > _NEWEST:
-            raise FormatError(
-                self.file.label,
-                f"it has version {version} of PyTorch's format, and loadstone knows those up to "
-                f"{_NEWEST}. Upgrade loadstone.",
-            )
-
-    def unpickle(self, name: str, folder: str, vocabulary: Vocabulary = TORCH) -> Any:
-        """The value of a pickle whose storages are the records in `folder`."""
-        pickle = self.source(name)
-        if pickle.checksum and pickle.root.verify:
-            pickle.compare(pickle.sum(pickle.checksum.crc, 0, pickle.size))
-
-        storages: dict[tuple[str, Any], Tensor] = {}  # each is named once for each of its views
-
-        def persistent(key: Any) -> Any:
-            if type(key) is not tuple or len(key) < 5 or type(key[0]) is not str:
-                return Opaque("persistent_id", (key,))
-            if key[0] != "storage" or type(key[2]) is not str or type(key[4]) is not int:
-                raise self.file.damaged("a storage is not described as torch describes one")
-            which = key[2], storage_kind(key[1])
-            if which not in storages:
-                storages[which] = make_storage(self.source(folder + key[2]), key[1], self.byteorder)
-            return storages[which]
-
-        return unpickle(pickle, 0, self.file.tally, vocabulary, persistent)[0]
-
-    def contents(self, format_name: str, tree: Any) -> Contents:
-        members = partial(self.archive.members, zero_is_none=True)
-        return Contents(format_name, tree, records=[members])
 
 
 def find_root(archive: Archive, record: str) -> str | None:

@@ -1,0 +1,1 @@
+"""Looking into checkpoints: differences, statistics and imports."""

@@ -1,0 +1,211 @@
+"""Comparing two checkpoints."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from loadstone._engine.boxes import Box, Shape, shape_of
+from loadstone._engine.computed import Computed
+from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
+from loadstone._engine.stored import Stored
+from loadstone._engine.sweep import sweep
+from loadstone._engine.views import transpose
+from loadstone._errors import UsageError
+from loadstone._inspecting.distance import Distance, measure
+from loadstone._inspecting.numbers import steps
+from loadstone._loading.open import SourceLike, open
+from loadstone._numpy import Array, np
+from loadstone._progress import progress_bar
+from loadstone._storage.base import Extent
+from loadstone._tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from loadstone._transforms.recipes.recipe import RecipeLike
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorDiff:
+    """A tensor that both sides have. The numbers are None if its values were not compared."""
+
+    equal: bool
+    shape_a: tuple[int, ...]
+    shape_b: tuple[int, ...]
+    dtype_a: str
+    dtype_b: str
+    mismatched: int | None = None
+    """How many values lie outside the tolerance."""
+    max_abs: float | None = None
+    """The largest |a - b|. It is infinite if a NaN or an infinity meets anything else."""
+    max_rel: float | None = None
+    """The largest |a - b| / |b|."""
+    cosine: float | None = None
+    """The cosine similarity of the finite values; None if just one side is all zeros."""
+    unreadable: str | None = None
+    """Why one side has no values to read, as with a meta tensor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffReport:
+    """What `diff` found."""
+
+    equal: bool
+    """Whether both sides have the same names, and every tensor is equal."""
+    only_a: tuple[str, ...]
+    only_b: tuple[str, ...]
+    tensors: dict[str, TensorDiff]
+    """Every name that both sides have, worst first."""
+
+
+def diff(
+    a: SourceLike,
+    b: SourceLike,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    recipe: RecipeLike = None,
+    progress: bool = False,
+) -> DiffReport:
+    """Compare the tensors of two checkpoints of any formats, in fixed memory.
+
+    Values match if |a - b| <= atol + rtol * |b|, or if both are NaN. With no tolerance the dtypes
+    must match too. `recipe` is applied to `a` first.
+    """
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        if not 0 <= tolerance < math.inf:
+            raise UsageError(f"{name} is zero or a positive number such as 1e-5, not {tolerance}.")
+    with open(a) as opened, open(b) as second:
+        first: Mapping[str, Tensor] = opened
+        if recipe is not None:
+            from loadstone._transforms.recipes.recipe import apply_recipes
+
+            first = apply_recipes(recipe, opened)
+        nodes = {name: (t._node, second[name]._node) for name, t in first.items() if name in second}
+        found = _compare(nodes, float(rtol), float(atol), progress)
+        only_a = tuple(name for name in first if name not in nodes)
+        only_b = tuple(name for name in second if name not in nodes)
+    return DiffReport(
+        equal=not only_a and not only_b and all(entry.equal for entry in found.values()),
+        only_a=only_a,
+        only_b=only_b,
+        tensors=dict(sorted(found.items(), key=lambda item: _rank(item[1]))),
+    )
+
+
+def _rank(entry: TensorDiff) -> tuple[bool, bool, float]:
+    return entry.equal, entry.max_abs is not None, -(entry.max_abs or 0.0)
+
+
+def _compare(
+    nodes: Mapping[str, tuple[Node, Node]], rtol: float, atol: float, progress: bool
+) -> dict[str, TensorDiff]:
+    pairs: dict[Hashable, _Pair] = {}  # tied tensors are compared once
+    pair_of: dict[str, _Pair] = {}
+    for name, (a, b) in nodes.items():
+        if a.shape == b.shape and (0 in a.shape or not (a.problem() or b.problem())):
+            key = a.identity(), b.identity()
+            pair_of[name] = pairs.get(key) or pairs.setdefault(key, _Pair(name, a, b))
+    _measure([pair for pair in pairs.values() if pair.nbytes], rtol, atol, progress)
+    found = {}
+    for name, (a, b) in nodes.items():
+        entry = TensorDiff(
+            equal=False,
+            shape_a=a.shape,
+            shape_b=b.shape,
+            dtype_a=a.dtype.name,
+            dtype_b=b.dtype.name,
+        )
+        if name in pair_of:
+            distance = pair_of[name].distance
+            entry = replace(
+                entry,
+                equal=not distance.mismatched and (a.dtype is b.dtype or bool(rtol or atol)),
+                mismatched=distance.mismatched,
+                max_abs=distance.max_abs,
+                max_rel=distance.max_rel,
+                cosine=distance.cosine(),
+            )
+        elif a.shape == b.shape:
+            entry = replace(entry, unreadable=str(a.problem() or b.problem()))
+        found[name] = entry
+    return found
+
+
+class _Pair(Computed):
+    """Two tensors of one shape, as one for the engine to plan and cut. It is never filled."""
+
+    __slots__ = ("distance", "name", "unlike")
+
+    def __init__(self, name: str, a: Node, b: Node) -> None:
+        a, b = transpose(a, a.order()), transpose(b, a.order())  # so that a is read straight
+        super().__init__(a.shape, a.dtype, a, b)
+        self.name, self.distance = name, Distance()
+        self.unlike = a.dtype is not b.dtype
+        """Whether its bytes are known to differ."""
+
+    def inputs(self) -> tuple[Node, ...]:
+        """The plan follows the first, so that is the one whose reads cost more."""
+        a, b = self.operands
+        return (b, a) if _read_cost(b) > _read_cost(a) else (a, b)
+
+    def extent(self) -> Extent | None:
+        return self.inputs()[0].extent()
+
+    def weight(self) -> int:
+        return sum(node.weight() for node in self.operands)
+
+    def order(self) -> Shape:
+        """That of b. A sweep for writing adds C order, which is that of a."""
+        return self.operands[1].order()
+
+
+def _read_cost(node: Node) -> int:
+    stored = (leaf for leaf in node.leaves() if isinstance(leaf, Stored))
+    return next((leaf.source.root.run for leaf in stored), 0)
+
+
+def _measure(pairs: list[_Pair], rtol: float, atol: float, progress: bool) -> None:
+    """Bytes are compared first, which is as quick as reading them.
+
+    The cosine needs sums over all of a tensor, so one that turns out to differ is left for a
+    second sweep, unless it is already at hand in one piece.
+    """
+    lock = threading.Lock()
+    alike = [pair for pair in pairs if not pair.unlike]
+
+    def add(pair: _Pair, values: list[Array]) -> None:
+        runs = (steps(part, node.dtype) for part, node in zip(values, pair.operands, strict=True))
+        with np.errstate(all="ignore"):
+            for a, b in zip(*runs, strict=True):
+                distance = measure(a, b, rtol, atol)
+                with lock:
+                    pair.distance.add(distance)
+
+    def check(index: int, box: Box, reader: Reader) -> None:
+        pair = alike[index]
+        if pair.unlike:
+            return
+        values = [np.ascontiguousarray(node.take(box, reader)) for node in pair.operands]
+        if not _same_bytes(*values):
+            if shape_of(box) == pair.shape:
+                add(pair, values)
+            else:
+                pair.unlike = True
+
+    def reckon(index: int, box: Box, reader: Reader) -> None:
+        add(unlike[index], [node.take(box, reader) for node in unlike[index].operands])
+
+    with progress_bar(progress, "Comparing", sum(pair.nbytes for pair in alike)) as advance:
+        sweep([(pair.name, pair) for pair in alike], check, advance=advance, writing=True)
+    unlike = [pair for pair in pairs if pair.unlike]
+    with progress_bar(progress, "Measuring", sum(pair.nbytes for pair in unlike)) as advance:
+        sweep([(pair.name, pair) for pair in unlike], reckon, advance=advance, writing=True)
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    word = f"u{math.gcd(a.nbytes, 8)}"
+    return bool((a.reshape(-1).view(word) == b.reshape(-1).view(word)).all())

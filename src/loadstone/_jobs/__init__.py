@@ -1,1 +1,0 @@
-"""The public functions, each made of the layers below."""

@@ -1,0 +1,1 @@
+"""Opening, loading, verifying and fetching."""

@@ -1,0 +1,77 @@
+"""Loading a whole checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from loadstone._dtypes import as_dtype
+from loadstone._engine.sweep import Named
+from loadstone._errors import warn
+from loadstone._frameworks import Framework, get_framework
+from loadstone._loading.open import SourceLike, open
+from loadstone._progress import progress_bar
+from loadstone._tensors.handover import hand_over
+from loadstone._tensors.tensor import Tensor
+from loadstone._text import some
+from loadstone._transforms.names import cast_floats
+from loadstone._trees.rebuild import rebuild
+
+
+def load(
+    source: SourceLike,
+    framework: str = "numpy",
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    mmap: bool = False,
+    verify: bool = True,
+    progress: bool = False,
+) -> Any:
+    """The saved tree, with arrays of the framework in place of tensors.
+
+    Tied tensors stay one array. `dtype` casts the floating tensors of 16 bits or more. `mmap`
+    maps the file copy-on-write where a tensor's layout allows, and checks no checksums.
+    """
+    adapter, numpy = get_framework(framework, device), get_framework("numpy")
+    wanted = None if dtype is None else as_dtype(dtype)
+    with open(source, verify=verify) as checkpoint:
+        reads: list[Named] = []
+        adapters: list[Framework] = []
+        places: dict[Hashable, int] = {}
+        place_of: dict[int, int] = {}
+        for name, tensor in checkpoint.items():
+            target = numpy if tensor._stays_numpy else adapter
+            key = tensor._node.identity(), target
+            place_of[id(tensor)] = place = places.setdefault(key, len(reads))
+            if place == len(reads):
+                reads.append((name, cast_floats(tensor, wanted)._node))
+                adapters.append(target)
+        with progress_bar(progress, "Loading", sum(node.nbytes for _, node in reads)) as advance:
+            arrays = hand_over(
+                reads,
+                adapters,
+                device=device,
+                mmap=mmap,
+                verify=None if verify else False,
+                advance=advance,
+            )
+
+        def array(tensor: Tensor) -> Any:
+            if id(tensor) in place_of:
+                return arrays[place_of[id(tensor)]]
+            return tensor.read(framework, device)  # a key of a dict, which has no name
+
+        tree = rebuild(checkpoint.tree, array, lambda r: adapter.revive(r._type_name, r._args))
+        lost = []
+        for name, tensor in checkpoint.items():
+            if tensor._attributes and hasattr(array(tensor), "__dict__"):
+                vars(array(tensor)).update(rebuild(tensor._attributes, array))
+            elif tensor._attributes:
+                lost.append(name)
+        if lost:
+            warn(
+                f"{some(lost)} had further tensors as attributes, which {framework} arrays cannot "
+                "carry. loadstone.open lists them."
+            )
+        return tree

@@ -1,0 +1,1 @@
+"""Models: tensors with their config and assets."""

@@ -1,0 +1,106 @@
+"""Settling what a writer gets: a plain tree, its names, its ties, and nothing it would refuse."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from loadstone._dtypes import FLOAT32
+from loadstone._engine.sweep import require_readable
+from loadstone._errors import MismatchError, UsageError
+from loadstone._formats import entry
+from loadstone._formats.writing import Document, Writer
+from loadstone._tensors.casts import is_wide_float
+from loadstone._tensors.tensor import Tensor
+from loadstone._text import some
+from loadstone._trees.checkpoint import Checkpoint, same_tensors
+from loadstone._trees.naming import name_tensors
+from loadstone._trees.plain import FLATTENED, Notes, Simplifier
+from loadstone._trees.rebuild import rebuild
+
+
+def text_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+    """Its metadata as writers take it."""
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, default=str)
+        for key, value in checkpoint.metadata.items()
+    }
+
+
+def make_document(
+    checkpoint: Checkpoint,
+    writer: Writer,
+    notes: Notes,
+    *,
+    keep: Callable[[str], bool] | None = None,
+    change: Callable[[Tensor], Tensor] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    tied: str = "once",
+    checksums: bool = False,
+) -> Document:
+    """`keep` picks leaves by name, and `change` is applied to each tensor."""
+    if tied not in ("once", "copy"):
+        raise UsageError(f"tied is 'once' or 'copy', not {tied!r}.")
+    for key, value in (metadata or {}).items():
+        if not isinstance(key, str) or not isinstance(value, str) or key == entry.KEY:
+            raise MismatchError(
+                f"metadata maps text to text, under any name but '{entry.KEY}', and {key!r} does "
+                "not. Convert it with str(), or put it in the tree."
+            )
+    limits = checkpoint._origin.limits
+    wanted = {name: tensor for name, tensor in checkpoint.items() if not keep or keep(name)}
+    tree = _plain_tree(checkpoint, wanted, writer, notes, keep)
+    tree = rebuild(tree, lambda tensor: (change(tensor) if change else tensor)._bare())
+    tensors = name_tensors(tree, limits)
+    require_readable([(name, tensor._node) for name, tensor in tensors.items()])
+    _require_writable(tensors, wanted, writer)
+    groups = same_tensors(tensors) if tied == "once" else []
+    ties = {alias: first for first, *aliases in groups for alias in aliases}
+    return Document(tree, tensors, ties, None if metadata is None else dict(metadata), checksums)
+
+
+def _plain_tree(
+    checkpoint: Checkpoint,
+    wanted: dict[str, Tensor],
+    writer: Writer,
+    notes: Notes,
+    keep: Callable[[str], bool] | None,
+) -> Any:
+    """As much of the structure as the writer takes, in a tree whose naming gives `wanted`."""
+    if writer.nests:
+        tree = Simplifier(notes, as_text=writer.as_text, keep=keep)(checkpoint.tree)
+        named = name_tensors(tree, checkpoint._origin.limits)
+        if named == wanted and not any(tensor._attributes for tensor in checkpoint.values()):
+            return tree
+    extras = {name: value for name, value in checkpoint.extras.items() if not keep or keep(name)}
+    if writer.nests:
+        notes.add(FLATTENED)
+        return Simplifier(notes, as_text=writer.as_text)({**wanted, **extras})
+    if not isinstance(checkpoint.tree, dict) or not wanted.keys() <= checkpoint.tree.keys():
+        notes.add("The format has no nesting, so tensors were written flat under their names")
+    for name in extras:
+        notes.add("The format holds only tensors, so these values were left out", name)
+    return wanted
+
+
+def _require_writable(
+    tensors: Mapping[str, Tensor], originals: Mapping[str, Tensor], writer: Writer
+) -> None:
+    """`originals` are the tensors before any cast, which tell what another cast could do."""
+    refused: dict[str, list[str]] = {}
+    casts: set[bool] = set()
+    for name, tensor in tensors.items():
+        if what := writer.refuses(tensor._node.dtype, tensor.shape):
+            refused.setdefault(what, []).append(name)
+            is_castable = is_wide_float(originals[name]._node.dtype)
+            casts.add(is_castable and not writer.refuses(FLOAT32, tensor.shape))
+    if not refused:
+        return
+    listed = "; ".join(f"{what} ({some(names)})" for what, names in refused.items())
+    remedy = "Cast with --dtype float32" if True in casts else "Leave them out with --exclude"
+    if len(casts) > 1:
+        remedy += " and leave out with --exclude those that are not floats of 16 bits or more"
+    raise MismatchError(
+        f"the {writer.format} format cannot hold {listed}. {remedy}, or write another format."
+    )

@@ -1,0 +1,1 @@
+"""Training state: finding it in live objects, restoring it, and keeping steps."""

@@ -1,0 +1,1 @@
+"""Lazy steps from one model to another."""
