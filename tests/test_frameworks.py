@@ -22,6 +22,7 @@ from loadstone._dtypes import DTYPES
 from loadstone._engine import relay
 from loadstone._frameworks import framework_of, get_framework
 from loadstone._tensors import handover
+from loadstone._tensors.tensor import node_of
 
 os.environ.setdefault("DEV", "CPU" if shutil.which("clang") else "PYTHON")
 with warnings.catch_warnings(action="ignore"):
@@ -357,7 +358,7 @@ def test_fill_in_place(framework, direct, monkeypatch):
     described = [adapter.describe(array) for array in arrays]
     values = [np.random.default_rng(0).normal(size=s).astype(d.numpy) for s, d in described]
     tensors = [
-        (name, tensor._node) for name, tensor in loadstone.open(dict(enumerate(values))).items()
+        (name, node_of(tensor)) for name, tensor in loadstone.open(dict(enumerate(values))).items()
     ]
     handover.fill(tensors, arrays, [adapter] * len(arrays))
     for array, expected in zip(arrays, values, strict=True):
@@ -369,7 +370,7 @@ def test_fill_in_place(framework, direct, monkeypatch):
 def test_fill_a_bfloat16_view_in_tinygrad():
     values = random_array((32, 40), "bfloat16")
     w = loadstone.load({"w": np.zeros_like(values)}, "tinygrad")["w"]
-    handover.fill([("t", loadstone.open({"t": values.T})["t"]._node)], [w.T], [framework_of(w)])
+    handover.fill([("t", node_of(loadstone.open({"t": values.T})["t"]))], [w.T], [framework_of(w)])
     assert_same(native(w), values)
 
 
@@ -379,7 +380,7 @@ def test_fill_keeps_tinygrad_views_on_their_buffer():
     w = tinygrad.Tensor.zeros(2, 3).contiguous().realize()
     views = [w.T, w.detach(), w[1]]
     nodes = loadstone.open({"t": values.T, "d": values, "row": values[1]}).items()
-    handover.fill([(name, t._node) for name, t in nodes], views, [framework_of(w)] * 3)
+    handover.fill([(name, node_of(t)) for name, t in nodes], views, [framework_of(w)] * 3)
     w.assign(w + 1).realize()
     for view, expected in zip([w, *views], [values, values.T, values, values[1]], strict=True):
         assert_same(view.numpy(), expected + 1)
@@ -387,6 +388,6 @@ def test_fill_keeps_tinygrad_views_on_their_buffer():
 
 @pytest.mark.parametrize("array", [np.broadcast_to(np.float32(0), 3), torch.zeros(1).expand(3)])
 def test_fill_refuses_broadcast_arrays(array):
-    node = loadstone.open({"w": np.ones(3, np.float32)})["w"]._node
+    node = node_of(loadstone.open({"w": np.ones(3, np.float32)})["w"])
     with pytest.raises(loadstone.MismatchError, match=r"'w'.*broadcast"):
         handover.fill([("w", node)], [array], [framework_of(array)])

@@ -11,6 +11,7 @@ import torch
 from support import CLASSIC, FLOAT8, TORCH_DTYPES, assert_same, random_tensor, to_numpy, torch_bytes
 
 import loadstone
+from loadstone._tensors.tensor import dtype_of, node_of
 from loadstone._tensors.tiled import Tiled
 
 
@@ -64,9 +65,9 @@ def random_step(rng, lazy, array):
     tiles, origin = [], [0] * array.ndim
     for rank in range(world):
         part = lazy.shard(rank, world, axis)
-        tiles.append((tuple(origin), part._node))
+        tiles.append((tuple(origin), node_of(part)))
         origin[axis] += part.shape[axis]
-    return loadstone.Tensor(Tiled(lazy.shape, lazy._node.dtype, tiles)), array
+    return loadstone.Tensor(Tiled(lazy.shape, dtype_of(lazy), tiles)), array
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES)

@@ -21,6 +21,7 @@ from loadstone._cli.output import (
     terminal_width,
     value_text,
 )
+from loadstone._tensors.tensor import dtype_of
 from loadstone._text import counted, human_bytes
 
 _SHOWN = 12
@@ -48,7 +49,7 @@ def _listing(checkpoint: loadstone.Checkpoint) -> dict[str, Any]:
     return {
         "format": checkpoint.format,
         "tensors": {
-            name: {"dtype": tensor._node.dtype.name, "shape": tensor.shape}
+            name: {"dtype": dtype_of(tensor).name, "shape": tensor.shape}
             for name, tensor in checkpoint.items()
         },
         "encodings": {name: t.encoding for name, t in checkpoint.items() if t.encoding},
@@ -76,7 +77,7 @@ def _show(checkpoint: loadstone.Checkpoint, everything: bool) -> None:
     stored = [tensor for name, tensor in checkpoint.items() if name not in aliases]
     sizes: Counter[str] = Counter()
     for tensor in stored:
-        sizes[tensor._node.dtype.name] += tensor.nbytes
+        sizes[dtype_of(tensor).name] += tensor.nbytes
     totals = [
         counted(len(checkpoint), "tensor") + (f" ({len(aliases):,} tied)" if aliases else ""),
         counted(sum(prod(tensor.shape) for tensor in stored), "value"),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of
 from loadstone._text import human_bytes
 
 _PART = re.compile(r"(?<=[^./][./])")
@@ -39,7 +39,7 @@ def outline(
             branch = branch.branches.setdefault(part, _Branch())
             branch.nbytes += size
         remark = "tied" if name in aliases else tensor.encoding or ""
-        branch.cells = tensor._node.dtype.name, str(list(tensor.shape)), remark
+        branch.cells = dtype_of(tensor).name, str(list(tensor.shape)), remark
     _classify(root, {})
     return _rows(root, None, fold, lines)
 

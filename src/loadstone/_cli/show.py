@@ -15,6 +15,7 @@ from loadstone._cli.output import jsonable, print_json, say, table, terminal_wid
 from loadstone._cli.values import SHOWN, values_json, values_text
 from loadstone._errors import MissingNameError, UsageError
 from loadstone._numpy import np
+from loadstone._tensors.tensor import dtype_of
 from loadstone._text import quoted, suggestion
 
 _NUMBER = r"[+-]?\d{1,30}"
@@ -106,7 +107,7 @@ def _sliced(value: Any, key: tuple[Any, ...], name: str) -> Any:
 
 
 def _show_tensor(name: str, index: str | None, tensor: loadstone.Tensor, as_json: bool) -> None:
-    dtype, shape = tensor._node.dtype.name, list(tensor.shape)
+    dtype, shape = dtype_of(tensor).name, list(tensor.shape)
     if as_json:
         parts = values_json(tensor)
         head = json.dumps({"name": name, "dtype": dtype, "shape": shape})

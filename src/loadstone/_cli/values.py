@@ -13,7 +13,7 @@ from loadstone._engine.reader import Reader
 from loadstone._engine.sweep import read_all, read_into, sweep
 from loadstone._inspecting.numbers import native
 from loadstone._numpy import Array, np
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 
 SHOWN = 1000
 """The most values that are printed in full."""
@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 16
 
 
 def _read(tensor: Tensor) -> Array:
-    return native(read_all([(tensor._name, tensor._node)])[0], tensor._node.dtype)
+    return native(read_all([(tensor._name, node_of(tensor))])[0], dtype_of(tensor))
 
 
 def values_text(tensor: Tensor, columns: int) -> tuple[str, bool]:
@@ -34,17 +34,17 @@ def values_text(tensor: Tensor, columns: int) -> tuple[str, bool]:
         return values_text(tensor.reshape(-1), columns)
     edge = fitting[0]
     # An array with the same edges, and one value in place of each middle, prints the same.
-    small = np.zeros([min(n, 2 * edge + 1) for n in tensor.shape], tensor._node.dtype.carrier)
+    small = np.zeros([min(n, 2 * edge + 1) for n in tensor.shape], dtype_of(tensor).carrier)
     ends = [[slice(edge), slice(-edge, None)] if n > 2 * edge else [slice(n)] for n in tensor.shape]
     corners = list(itertools.product(*ends))
-    read_into([(tensor._name, tensor[c]._node) for c in corners], [small[c] for c in corners])
-    small = native(small, tensor._node.dtype)
+    read_into([(tensor._name, node_of(tensor[c])) for c in corners], [small[c] for c in corners])
+    small = native(small, dtype_of(tensor))
     return np.array2string(small, columns, precision=4, threshold=0, edgeitems=edge), False
 
 
 def values_json(tensor: Tensor) -> Iterator[str]:
     """All the values as nested lists. Damage raises here, before there is any text."""
-    node = tensor._node
+    node = node_of(tensor)
     if 0 in node.shape:  # its other axes may be of any size
         return iter(["[]"])
     if prod(node.shape) <= _AT_ONCE:

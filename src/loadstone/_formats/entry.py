@@ -9,7 +9,7 @@ from loadstone._errors import FormatError, warn
 from loadstone._formats import tagged
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Document
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import some
 
 KEY = "loadstone"
@@ -80,7 +80,7 @@ def tree_of(fields: Fields, stored: dict[str, Tensor], file: Input) -> Any:
                 stale[name] = None
                 return None
             unused.pop(name, None)
-            leaf = Tensor(tensors[name]._node, tensors[name].encoding)
+            leaf = Tensor(node_of(tensors[name]), tensors[name].encoding)
             leaf._stays_numpy = stays_numpy
             return leaf
 

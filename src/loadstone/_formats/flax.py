@@ -13,7 +13,7 @@ from loadstone._engine.views import reshape
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.reading import Input
 from loadstone._numpy import np
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
@@ -194,9 +194,9 @@ class _Walker:
         tiles: list[Tile] = []
         start = 0
         for chunk in chunks:
-            if type(chunk) is not Tensor or type(chunk._node) not in (Stored, Unreadable):
+            if type(chunk) is not Tensor or type(node_of(chunk)) not in (Stored, Unreadable):
                 raise self._garbled()
-            tiles.append(((start,), chunk._node))
+            tiles.append(((start,), node_of(chunk)))
             start += prod(chunk.shape)
         if not tiles:
             raise self._garbled()

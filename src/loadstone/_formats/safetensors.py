@@ -18,7 +18,7 @@ from loadstone._formats.reading import Input
 from loadstone._formats.writing import Document, Layout, Placement, Writer
 from loadstone._storage.base import Source, Window
 from loadstone._storage.checksums import CRC32, Checksum
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
 
@@ -163,8 +163,8 @@ class _Writer(Writer):
         items: dict[str, _Item] = {}
         nodes, size = [], 0
         # Code points sort as their UTF-8 bytes do.
-        for name in sorted(stored, key=lambda name: (_RANKS[stored[name]._node.dtype], name)):
-            node = stored[name]._node
+        for name in sorted(stored, key=lambda name: (_RANKS[dtype_of(stored[name])], name)):
+            node = node_of(stored[name])
             code, shape = _CODES[node.dtype], node.shape
             nodes.append(pack_nibbles(node) if code == "F4" else node)
             items[name] = _Item(code, shape, size, size + nodes[-1].nbytes)

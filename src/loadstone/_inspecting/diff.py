@@ -22,7 +22,7 @@ from loadstone._loading.open import SourceLike, open
 from loadstone._numpy import Array, np
 from loadstone._progress import progress_bar
 from loadstone._storage.base import Extent
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 
 if TYPE_CHECKING:
     from loadstone._transforms.recipes.recipe import RecipeLike
@@ -84,7 +84,9 @@ def diff(
             from loadstone._transforms.recipes.recipe import apply_recipes
 
             first = apply_recipes(recipe, opened)
-        nodes = {name: (t._node, second[name]._node) for name, t in first.items() if name in second}
+        nodes = {
+            name: (node_of(t), node_of(second[name])) for name, t in first.items() if name in second
+        }
         found = _compare(nodes, float(rtol), float(atol), progress)
         only_a = tuple(name for name in first if name not in nodes)
         only_b = tuple(name for name in second if name not in nodes)

@@ -15,7 +15,7 @@ from loadstone._engine.sweep import sweep
 from loadstone._inspecting.numbers import dot, doubles, exact, exponent, scaled, square_root, steps
 from loadstone._numpy import Array, np
 from loadstone._progress import progress_bar
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 
 BINS = 12
 _COUNTED = 1 << 18  # values at a time: np.bincount widens each to 8 bytes
@@ -43,9 +43,9 @@ def stats(tensors: Mapping[str, Tensor], *, progress: bool = False) -> dict[str,
     summaries: dict[Hashable, _Summary] = {}  # tied tensors are read once
     summary_of = {}
     for name, tensor in tensors.items():
-        key = tensor._node.identity()
+        key = node_of(tensor).identity()
         if key not in summaries:
-            summaries[key] = _Summary(name, tensor._node)
+            summaries[key] = _Summary(name, node_of(tensor))
         summary_of[name] = summaries[key]
     work = [summary for summary in summaries.values() if not summary.node.problem()]
     for label in ("Summing", "Binning"):

@@ -13,6 +13,7 @@ from loadstone._formats.resealing import Resealer
 from loadstone._storage.editable import EditableFile, EditableFolder
 from loadstone._storage.folders import Folder, LocalFolder
 from loadstone._storage.locate import is_url, locate
+from loadstone._tensors.tensor import node_of
 from loadstone._trees.checkpoint import Checkpoint
 
 
@@ -30,7 +31,7 @@ def locate_editable(source: Any) -> tuple[Folder, str, None]:
 
 def allow_edits(checkpoint: Checkpoint, opened: Input) -> None:
     """Make the files that hold the tensors writable, or refuse them."""
-    leaves = (leaf for tensor in checkpoint.values() for leaf in tensor._node.leaves())
+    leaves = (leaf for tensor in checkpoint.values() for leaf in node_of(tensor).leaves())
     stored = [leaf for leaf in leaves if isinstance(leaf, Stored)]
     if checkpoint.format not in ("safetensors", "npy"):
         raise _refusal(opened.label, f"the {checkpoint.format} format")

@@ -12,7 +12,7 @@ from loadstone._frameworks import Framework, get_framework
 from loadstone._loading.open import SourceLike, open
 from loadstone._progress import progress_bar
 from loadstone._tensors.handover import hand_over
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import some
 from loadstone._transforms.names import cast_floats
 from loadstone._trees.rebuild import rebuild
@@ -42,10 +42,10 @@ def load(
         place_of: dict[int, int] = {}
         for name, tensor in checkpoint.items():
             target = numpy if tensor._stays_numpy else adapter
-            key = tensor._node.identity(), target
+            key = node_of(tensor).identity(), target
             place_of[id(tensor)] = place = places.setdefault(key, len(reads))
             if place == len(reads):
-                reads.append((name, cast_floats(tensor, wanted)._node))
+                reads.append((name, node_of(cast_floats(tensor, wanted))))
                 adapters.append(target)
         with progress_bar(progress, "Loading", sum(node.nbytes for _, node in reads)) as advance:
             arrays = hand_over(

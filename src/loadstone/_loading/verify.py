@@ -12,6 +12,7 @@ from loadstone._engine.sweep import Named, sweep
 from loadstone._loading.open import SourceLike, open
 from loadstone._progress import progress_bar
 from loadstone._storage.base import Source
+from loadstone._tensors.tensor import node_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ def verify(source: SourceLike, *, progress: bool = False) -> VerifyReport:
         owners: dict[Source, str | None] = {}
         reads: dict[object, Named] = {}
         for name, tensor in checkpoint.items():
-            node = tensor._node
+            node = node_of(tensor)
             if problem := node.problem():
                 unreadable[name] = str(problem._cause)
                 continue

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._limits import Tally
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.opaque import Opaque
 
 Call = Callable[["Builder", tuple[Any, ...]], Any]
@@ -82,7 +82,7 @@ class Builder:
         known = self.vocabulary.calls.get(function._type_name)
         if known is not None and (value := known(self, args)) is not NotImplemented:
             if type(value) is Tensor:
-                self._least_opcodes += _TENSOR_COST + _AXIS_COST * len(value._node.shape)
+                self._least_opcodes += _TENSOR_COST + _AXIS_COST * len(node_of(value).shape)
             return value
         return Opaque(function._type_name, args)
 

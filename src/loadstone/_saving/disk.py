@@ -22,7 +22,7 @@ from loadstone._saving.targets import PathLike, Target, commit, parse_target
 from loadstone._storage.descriptors import Descriptor
 from loadstone._storage.editable import EditableFile
 from loadstone._storage.staging import Staging
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Checkpoint, Contents, Origin
 from loadstone._trees.plain import Notes
@@ -35,8 +35,8 @@ class RawTensor(Tensor):
 
     def close(self) -> None:
         """Make the edits durable and release the file. Views of the tensor close with it."""
-        assert isinstance(self._node, Stored)
-        self._node.source.root.close()
+        assert isinstance(node_of(self), Stored)
+        node_of(self).source.root.close()
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ from loadstone._errors import MismatchError, UsageError
 from loadstone._formats import entry
 from loadstone._formats.writing import Document, Writer
 from loadstone._tensors.casts import is_wide_float
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, bare, dtype_of, node_of
 from loadstone._text import some
 from loadstone._trees.checkpoint import Checkpoint, same_tensors
 from loadstone._trees.naming import name_tensors
@@ -51,9 +51,9 @@ def make_document(
     limits = checkpoint._origin.limits
     wanted = {name: tensor for name, tensor in checkpoint.items() if not keep or keep(name)}
     tree = _plain_tree(checkpoint, wanted, writer, notes, keep)
-    tree = rebuild(tree, lambda tensor: (change(tensor) if change else tensor)._bare())
+    tree = rebuild(tree, lambda tensor: bare(change(tensor) if change else tensor))
     tensors = name_tensors(tree, limits)
-    require_readable([(name, tensor._node) for name, tensor in tensors.items()])
+    require_readable([(name, node_of(tensor)) for name, tensor in tensors.items()])
     _require_writable(tensors, wanted, writer)
     groups = same_tensors(tensors) if tied == "once" else []
     ties = {alias: first for first, *aliases in groups for alias in aliases}
@@ -91,9 +91,9 @@ def _require_writable(
     refused: dict[str, list[str]] = {}
     casts: set[bool] = set()
     for name, tensor in tensors.items():
-        if what := writer.refuses(tensor._node.dtype, tensor.shape):
+        if what := writer.refuses(dtype_of(tensor), tensor.shape):
             refused.setdefault(what, []).append(name)
-            is_castable = is_wide_float(originals[name]._node.dtype)
+            is_castable = is_wide_float(dtype_of(originals[name]))
             casts.add(is_castable and not writer.refuses(FLOAT32, tensor.shape))
     if not refused:
         return

@@ -19,6 +19,7 @@ from loadstone._saving.targets import Target, commit
 from loadstone._sizes import parse_size
 from loadstone._storage.base import Source
 from loadstone._storage.staging import Staging
+from loadstone._tensors.tensor import dtype_of
 from loadstone._trees.plain import Notes
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Plan:
             expanded={
                 name: tensor.encoding
                 for name, tensor in stored.items()
-                if tensor.encoding and tensor._node.dtype.name != "float4_e2m1fn"
+                if tensor.encoding and dtype_of(tensor).name != "float4_e2m1fn"
             },
             notes=notes.sentences(),
         )

@@ -17,7 +17,7 @@ from loadstone._frameworks import framework_of
 from loadstone._numpy import Array, np
 from loadstone._tensors.indexing import parse_axis
 from loadstone._tensors.resident import Resident
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 
 _TEMPORARIES = 16  # bytes for each element that a function is taken to use on the way
@@ -30,12 +30,12 @@ class MisfitError(MismatchError, ValueError):
 def concatenate(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one dtype along an axis that they have, lazily."""
     parts = _operands(tensors, "concatenate")
-    first = parts[0]._node
+    first = node_of(parts[0])
     axis = _axis(axis, len(first.shape))
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     tiles: list[Tile] = []
     size = 0
-    for node in (part._node for part in parts):
+    for node in (node_of(part) for part in parts):
         if node.dtype is not first.dtype:
             raise MisfitError(
                 f"cannot join {first.dtype} and {node.dtype} tensors. Cast them to one dtype first."
@@ -73,7 +73,7 @@ def apply(fn: Callable[..., Any], *tensors: Tensor) -> Tensor:
     """
     if not callable(fn):
         raise TypeError(f"apply takes a function first, not {type(fn).__name__}")
-    nodes = [tensor._node for tensor in _operands(tensors, "apply a function to")]
+    nodes = [node_of(tensor) for tensor in _operands(tensors, "apply a function to")]
     shape = _broadcast([node.shape for node in nodes])
     one = (1,) * len(shape)
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
 from loadstone._engine.sweep import Named, read_into
 from loadstone._numpy import Array
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, derive, node_of
 
 
 class _Copy(Node):
@@ -42,12 +42,12 @@ class Snapshot:
 
     def add(self, tensor: Tensor) -> Tensor:
         """The copy, which has no values until `take`. Tied tensors share one."""
-        node = tensor._node
+        node = node_of(tensor)
         if (identity := node.identity()) not in self._copies:
             spare = self._spare.get((node.shape, node.dtype))
             self._copies[identity] = spare.pop() if spare else _Copy(node.shape, node.dtype)
             self._originals.append((tensor._name, node))
-        return tensor._with(self._copies[identity])
+        return derive(tensor, self._copies[identity])
 
     def take(self) -> None:
         self._spare.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from loadstone._dtypes import as_dtype
+from loadstone._dtypes import DType, as_dtype
 from loadstone._engine import views
 from loadstone._engine.node import Node
 from loadstone._engine.sweep import read_all
@@ -28,18 +28,6 @@ class Tensor:
         self._name: str | None = None  # for messages: the first that naming gave it
         self._stays_numpy = False  # a NumPy array among a framework's tensors
         self._attributes: dict[str, Any] | None = None  # pickled with it, and holding tensors
-
-    def _with(self, node: Node) -> Tensor:
-        """A tensor made from this one."""
-        if node is self._node:
-            return self
-        tensor = Tensor(node, self._encoding)
-        tensor._name, tensor._stays_numpy = self._name, self._stays_numpy
-        return tensor
-
-    def _bare(self) -> Tensor:
-        """Without the tensors that it has as attributes, for where those have their own places."""
-        return Tensor(self._node, self._encoding) if self._attributes else self
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,7 +61,7 @@ class Tensor:
         return True
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self._with(views.view(self._node, *parse_index(index, self.shape)))
+        return derive(self, views.view(self._node, *parse_index(index, self.shape)))
 
     def __setitem__(self, index: Any, values: Any) -> None:
         """Write to the file, broadcasting and casting as NumPy does. It must be open to write."""
@@ -105,19 +93,19 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         """Permute the axes as NumPy does; with no arguments, reverse them."""
         if not axes or axes[0] is None:
-            return self._with(views.transpose(self._node, range(self.ndim)[::-1]))
+            return derive(self, views.transpose(self._node, range(self.ndim)[::-1]))
         order = [parse_axis(axis, self.ndim) for axis in integers(axes)]
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"the axes {integers(axes)} must name each of {self.ndim} axes once")
-        return self._with(views.transpose(self._node, order))
+        return derive(self, views.transpose(self._node, order))
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in C order. One size may be -1."""
-        return self._with(views.reshape(self._node, parse_shape(integers(shape), self.shape)))
+        return derive(self, views.reshape(self._node, parse_shape(integers(shape), self.shape)))
 
     def astype(self, dtype: Any) -> Tensor:
         """Cast, rounding as torch does. Reading warns if a finite value overflows a float."""
-        return self._with(cast(self._node, as_dtype(dtype)))
+        return derive(self, cast(self._node, as_dtype(dtype)))
 
     def shard(self, rank: int, world: int, axis: int = 0) -> Tensor:
         """One of `world` parts, cut as `torch.chunk` does; the last ones may be empty."""
@@ -150,3 +138,30 @@ class Tensor:
     def __repr__(self) -> str:
         encoding = f", encoding={self._encoding!r}" if self._encoding else ""
         return f"Tensor(shape={self.shape}, dtype={self._node.dtype.name}{encoding})"
+
+
+# What the other layers may know of a tensor, beyond its public members.
+
+
+def node_of(tensor: Tensor) -> Node:
+    """What the engine reads."""
+    return tensor._node
+
+
+def dtype_of(tensor: Tensor) -> DType:
+    """Unlike `Tensor.dtype`, this imports neither NumPy nor ml_dtypes."""
+    return tensor._node.dtype
+
+
+def derive(tensor: Tensor, node: Node) -> Tensor:
+    """A tensor made from another, whose name and encoding it keeps."""
+    if node is tensor._node:
+        return tensor
+    derived = Tensor(node, tensor._encoding)
+    derived._name, derived._stays_numpy = tensor._name, tensor._stays_numpy
+    return derived
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """Without the tensors that it has as attributes, for where those have their own places."""
+    return Tensor(tensor._node, tensor._encoding) if tensor._attributes else tensor

@@ -9,7 +9,7 @@ from loadstone._dtypes import UINT8
 from loadstone._engine.node import Node
 from loadstone._frameworks import Framework, framework_of
 from loadstone._limits import DEFAULT_LIMITS
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._training.restoring.tensors import identity_of
 from loadstone._trees.collect import Collector
 from loadstone._trees.naming import name_tensors
@@ -25,7 +25,7 @@ def state_dict(obj: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     seen: set[int] = set()
     for name, tensor in name_tensors(finder.visit(obj, None), DEFAULT_LIMITS).items():
-        node = tensor._node
+        node = node_of(tensor)
         if id(tensor) not in seen or name in finder.own_names:
             seen.add(id(tensor))
             found[name] = node.array if isinstance(node, _Marker) else tensor

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from loadstone._dtypes import DType
 from loadstone._errors import MismatchError, MissingNameError, UsageError
 from loadstone._tensors.casts import is_wide_float
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, bare, dtype_of
 from loadstone._text import quoted, some
 from loadstone._trees.checkpoint import Checkpoint
 from loadstone._trees.plain import Notes
@@ -32,7 +32,7 @@ def cast_floats(tensor: Tensor, dtype: DType | None) -> Tensor:
             f"casting weights to {dtype.name} would destroy them. Name a floating dtype, such as "
             "bfloat16, or use Tensor.astype."
         )
-    return tensor.astype(dtype) if is_wide_float(tensor._node.dtype) else tensor
+    return tensor.astype(dtype) if is_wide_float(dtype_of(tensor)) else tensor
 
 
 def as_globs(globs: Globs | None) -> list[str]:
@@ -126,7 +126,7 @@ class Reworked:
     def _tensors(self) -> dict[str, Tensor]:
         """Those wanted, less the tensors that are their attributes and have names of their own."""
         return {
-            name: tensor._bare()
+            name: bare(tensor)
             for name, tensor in self.checkpoint.items()
             if not self.keep or self.keep(name)
         }

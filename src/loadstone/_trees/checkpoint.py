@@ -12,7 +12,7 @@ from loadstone._errors import MissingNameError
 from loadstone._limits import DEFAULT_LIMITS, Limits
 from loadstone._storage.base import Root, Source
 from loadstone._storage.folders import Folder
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import counted, quoted, some, suggestion
 from loadstone._trees.naming import LONE_TENSOR, children, name_extras, name_tensors
 
@@ -165,7 +165,7 @@ def same_tensors(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     """All the names, grouped by the tensor that they stand for."""
     groups: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
-        groups.setdefault(tensor._node.identity(), []).append(name)
+        groups.setdefault(node_of(tensor).identity(), []).append(name)
     return list(groups.values())
 
 
@@ -173,7 +173,7 @@ def _check_overlap(tensors: dict[str, Tensor], origin: Origin) -> None:
     """Refuse so many different views of the same bytes that they expand as a bomb does."""
     limits, stored = origin.limits, sum(root.size for root in origin.roots)
     most = stored * limits.expansion_ratio + limits.expansion_bytes
-    nodes = [tensor._node for tensor in tensors.values()]
+    nodes = [node_of(tensor) for tensor in tensors.values()]
     if stored and sum(node.nbytes for node in nodes) > most:
         distinct = {node.identity(): node for node in nodes if isinstance(node, Stored)}.values()
         stored = sum(root.size for root in {node.source.root for node in distinct})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from loadstone._limits import Limits
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.opaque import MODULE_PARTS, Opaque, attributes, brief, module_parts
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -43,7 +43,7 @@ def _records_in(members: Iterable[Any]) -> Iterator[Tensor | Opaque]:
 
 def _member_order(member: Any) -> tuple[str, list[int]]:
     """Tensors hash by their address, so a set's own order is another in every process."""
-    extents = (t._node.extent() for t in _records_in([member]) if isinstance(t, Tensor))
+    extents = (node_of(t).extent() for t in _records_in([member]) if isinstance(t, Tensor))
     return brief(member), sorted(extent.start for extent in extents if extent)
 
 

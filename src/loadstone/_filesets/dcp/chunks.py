@@ -18,7 +18,7 @@ from loadstone._numpy import Array
 from loadstone._storage.base import Source, Window
 from loadstone._storage.folders import Folder
 from loadstone._storage.memory import Memory
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._trees.checkpoint import Contents
 
 _WRAPPING = 1 << 20  # far more than the zip adds to a chunk
@@ -69,11 +69,11 @@ class Chunk(Window):
             source = zstd.Unpacked(source, 2 * size + _WRAPPING, self._shelf)
         contents = _open(source, Tally(self._limits))
         tensor = contents.tree
-        if type(tensor) is not Tensor or (tensor.shape, tensor._node.dtype) != self._kind():
+        if type(tensor) is not Tensor or (tensor.shape, dtype_of(tensor)) != self._kind():
             raise DamagedError(
                 self.name, f"a chunk is not what the checkpoint's .metadata says. {GET_AGAIN}"
             )
-        return tensor._node, contents
+        return node_of(tensor), contents
 
     def _kind(self) -> tuple[Shape, DType]:
         return self._shape, self._dtype

@@ -23,7 +23,7 @@ from loadstone._formats.torch.tensors import dtype_name, stored_dtype, typed, un
 from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Builder
 from loadstone._storage.base import Source, Window
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._tensors.tiled import Tiled
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
@@ -240,9 +240,9 @@ class _Files:
             contents = safetensors.read(file.inner(rest))
             self._tables[key] = contents.tree if contents and type(contents.tree) is dict else {}
         tensor = self._tables[key].get(name)
-        if type(tensor) is not Tensor or (tensor.shape, tensor._node.dtype) != (shape, dtype):
+        if type(tensor) is not Tensor or (tensor.shape, dtype_of(tensor)) != (shape, dtype):
             raise file.damaged(f"a chunk of {quoted(name)} is not what the .metadata says")
-        return tensor._node
+        return node_of(tensor)
 
 
 def _neighbours(places: list[tuple[_Place, int]]) -> list[list[tuple[_Place, int]]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from loadstone._errors import FormatError, MissingFileError
 from loadstone._formats.reading import Input
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
@@ -84,7 +84,7 @@ def _places(file: Input, text: Any) -> dict[str, Any]:
 
 
 def _whole(file: Input, name: str, chunks: dict[tuple[int, ...], Tensor]) -> Tensor:
-    tiles: list[Tile] = [(origin, tensor._node) for origin, tensor in chunks.items()]
+    tiles: list[Tile] = [(origin, node_of(tensor)) for origin, tensor in chunks.items()]
     ends = [[at + n for at, n in zip(origin, node.shape, strict=True)] for origin, node in tiles]
     shape = file.tally.shape([max(axis) for axis in zip(*ends, strict=False)], file.label)
     node = Tiled(shape, tiles[0][1].dtype, tiles, file.label, f"tensor {quoted(name)}")

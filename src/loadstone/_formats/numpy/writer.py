@@ -7,6 +7,7 @@ from loadstone._errors import MismatchError
 from loadstone._formats.numpy import SUFFIX, header
 from loadstone._formats.writing import Document, Layout, Writer, note_lost_metadata
 from loadstone._formats.zip_layout import Member, lay_out
+from loadstone._tensors.tensor import node_of
 from loadstone._text import quoted
 from loadstone._trees.plain import Notes
 
@@ -31,7 +32,7 @@ class _Writer(Writer):
                     f"NumPy would read {quoted(name)} when asked for {quoted(name + SUFFIX)}. "
                     "Rename one of the two."
                 )
-            node = tensor._node
+            node = node_of(tensor)
             members.append(Member(name + SUFFIX, header.render(node.dtype, node.shape), name, node))
         return lay_out(members)
 

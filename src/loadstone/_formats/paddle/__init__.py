@@ -13,7 +13,7 @@ from loadstone._engine.views import reshape
 from loadstone._formats.reading import Input
 from loadstone._pickles.containers import CONTAINERS
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
 from loadstone._trees.checkpoint import Contents
@@ -44,15 +44,15 @@ class Marks:
         match args:
             case (Tensor() as array, str(name), *_) if name in DTYPES:
                 if (
-                    type(array._node) is Stored
-                    and array._node.dtype.itemsize == DTYPES[name].itemsize
+                    type(node_of(array)) is Stored
+                    and dtype_of(array).itemsize == DTYPES[name].itemsize
                 ):
-                    return self._own(Tensor(_retyped(array._node, DTYPES[name])))
+                    return self._own(Tensor(_retyped(node_of(array), DTYPES[name])))
         return NotImplemented
 
     def _own(self, array: Tensor) -> Tensor:
         self.seen = True
-        tensor = Tensor(array._node)
+        tensor = Tensor(node_of(array))
         self.tensors.add(tensor)
         return tensor
 
@@ -92,7 +92,7 @@ def from_pickle(file: Input, tree: Any, marks: Marks) -> Contents | None:
 
 def _adopt(tensor: Tensor) -> Tensor:
     """Make an array one of Paddle's tensors, among which uint16 stands for bfloat16."""
-    node = tensor._node
+    node = node_of(tensor)
     if node.dtype is UINT16 and type(node) is Stored:
         tensor._node = _retyped(node, BFLOAT16)
     return tensor
@@ -116,9 +116,9 @@ def _join(file: Input, state: dict[Any, Any], name: Any, split: Any, *, adopt: b
     count = 0
     for key in keys:
         part = state.pop(key, None) if type(key) is str else None
-        if type(part) is not Tensor or type(part._node) is not Stored or part.ndim != 1:
+        if type(part) is not Tensor or type(node_of(part)) is not Stored or part.ndim != 1:
             raise file.damaged(f"a part of {what} is missing")
-        tiles.append(((count,), (_adopt(part) if adopt else part)._node))
+        tiles.append(((count,), node_of(_adopt(part) if adopt else part)))
         count += len(part)
     whole = Tiled((prod(shape),), tiles[0][1].dtype, tiles, file.label, what)
     if error := file.tally.expand(file.source.size, whole.nbytes, file.label, what):

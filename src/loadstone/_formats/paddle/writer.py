@@ -12,7 +12,7 @@ from loadstone._formats.narrowing import narrow
 from loadstone._formats.paddle import BFLOAT16, NAME_TABLE, SPLIT_TABLE, UINT16
 from loadstone._formats.writing import Document, Layout, Placement, Writer
 from loadstone._pickles.emitter import Call, Global, Hole, Shared, emit
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.plain import Notes
 
 _MOST_AXES = 9
@@ -52,14 +52,18 @@ class _Writer(Writer):
             name = next(names)
             if name in document.ties:
                 return Shared(document.ties[name], None)
-            call = _array(tensor._node) if flat else Call(_TUPLE, ((name, _array(tensor._node)),))
+            call = (
+                _array(node_of(tensor))
+                if flat
+                else Call(_TUPLE, ((name, _array(node_of(tensor))),))
+            )
             return Shared(name, call) if name in tied else call
 
         *pieces, last = emit(tree, 4, spell)
         frame, placements, at = [], [], 0
         for piece, (name, tensor) in zip(pieces, document.stored.items(), strict=True):
             frame.append((at, piece))
-            placements.append(Placement(at + len(piece), name, tensor._node))
+            placements.append(Placement(at + len(piece), name, node_of(tensor)))
             at += len(piece) + tensor.nbytes
         return Layout(at + len(last), placements, lambda _: [*frame, (at, last)])
 

@@ -14,7 +14,7 @@ from loadstone._pickles.arrays import data_source
 from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._storage.base import Extent, Source, Window
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.checkpoint import Contents
 from loadstone._trees.opaque import Opaque
 
@@ -54,7 +54,7 @@ class _Data(Window):
 
 def storage_view(storage: Tensor, offset: Any, count: Any, file: str) -> Tensor:
     """A part of a storage, which PyTorch before 0.4 treated as a storage of its own."""
-    if type(offset) is not int or type(count) is not int or type(storage._node) is not Stored:
+    if type(offset) is not int or type(count) is not int or type(node_of(storage)) is not Stored:
         raise DamagedError(file, f"a view of a storage makes no sense. {GET_AGAIN}")
     if not 0 <= offset <= offset + count <= len(storage):
         raise DamagedError(file, f"a view reaches outside its storage. {GET_AGAIN}")

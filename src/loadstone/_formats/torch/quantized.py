@@ -16,7 +16,7 @@ from loadstone._formats.torch.tensors import dtype_name, listed, malformed, oper
 from loadstone._numpy import Array, np
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._tensors.casts import cast
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of
 from loadstone._text import quoted
 
 _PER_BYTE = {"qint8": 1, "quint8": 1, "qint32": 1, "quint4x2": 2, "quint2x4": 4}
@@ -118,7 +118,7 @@ def _quantized(builder: Builder, args: tuple[Any, ...]) -> Tensor:
             # The type of the zero points picks the arithmetic, whatever the scheme is called.
             floating = name != "per_channel_affine"
             if type(zeros) is Tensor:
-                floating = zeros._node.dtype.kind == "f"
+                floating = dtype_of(zeros).kind == "f"
             scales = _channels(builder, scales, "float32" if floating else "float64", shape)
             zeros = _channels(builder, zeros, "float32" if floating else "int64", shape)
             return Tensor(_PerChannel(codes.shape, FLOAT32, codes, scales, zeros), encoding)

@@ -18,7 +18,7 @@ from loadstone._numpy import Array, np
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._storage.memory import Memory
 from loadstone._tensors.casts import cast
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque
 
@@ -43,9 +43,9 @@ def dtype_name(value: Any) -> str:
 
 def operand(builder: Builder, value: Any) -> Node:
     """A tensor that another is made from. Torch chains none, and a chain could be any length."""
-    if type(value) is not Tensor or any(node.inputs() for node in value._node.inputs()):
+    if type(value) is not Tensor or any(node.inputs() for node in node_of(value).inputs()):
         raise malformed(builder)
-    return value._node
+    return node_of(value)
 
 
 def listed(builder: Builder, values: list[Any], name: str) -> Node:
@@ -77,7 +77,7 @@ def strided(builder: Builder, args: tuple[Any, ...], dtype: DType | None = None)
     """The view that (storage, offset, size, stride) describes, in its dtype or another."""
     if len(args) < 4 or type(args[0]) is not Tensor:
         raise malformed(builder)
-    storage, offset, steps = args[0]._node, args[1], args[3]
+    storage, offset, steps = node_of(args[0]), args[1], args[3]
     shape = builder.tally.shape(args[2], builder.file)
     if type(storage) is not Stored or storage.strides:
         if problem := storage.problem():

@@ -15,7 +15,7 @@ from loadstone._formats.torch.storages import CLASSIC
 from loadstone._formats.writing import Document, Layout, Writer
 from loadstone._formats.zip_layout import Member, lay_out
 from loadstone._pickles.emitter import ORDERED_DICT, Call, Global, Persistent, Shared, emit
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.plain import Notes
 
 _ROOT = "archive/"  # not the file's name, so that equal input gives equal bytes
@@ -51,7 +51,7 @@ class _Writer(Writer):
         storages: list[Member] = []
 
         def spell(tensor: Tensor) -> Any:
-            name, node, key = next(names), tensor._node, str(len(storages))
+            name, node, key = next(names), node_of(tensor), str(len(storages))
             if name in document.ties:
                 return Shared(document.ties[name], None)
             stored = pack_nibbles(node) if node.dtype.name == _FLOAT4 else node

@@ -7,7 +7,7 @@ import sys
 from typing import Any, Protocol
 
 from loadstone._frameworks import Framework, framework_of, get_framework, torch_distributed
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._training.restoring.findings import Findings, Later, constant
 from loadstone._training.restoring.saved import ABSENT, Saved
 from loadstone._training.restoring.tensors import Tensors
@@ -159,7 +159,7 @@ def _slot(walk: Walk, optimizer: Any, parameter: Any, name: Any, saved: Any, pat
         return walk.adopt(saved, path)
     array = optimizer.state.get(parameter, {}).get(name)
     if framework_of(array) is not adapter:
-        dtype = getattr(torch, saved._node.dtype.name, None)
+        dtype = getattr(torch, dtype_of(saved).name, None)
         builtin = any(
             kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer
             for kind in type(optimizer).__mro__
@@ -209,7 +209,7 @@ def _paddle(walk: Walk, optimizer: Any, template: dict[str, Any], path: str | No
             parts[key] = walk.tensor(existing[key], adapter, name)
         else:
             walk.saved.use(name)
-            parts[key] = walk.tensors.new(name, tensor._node, adapter)
+            parts[key] = walk.tensors.new(name, node_of(tensor), adapter)
     absent = [key for key, value in template.items() if framework_of(value) and key not in state]
     walk.findings.missing += [join(path, key) for key in absent]
     if "LR_Scheduler" in template:

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.checkpoint import Checkpoint
 from loadstone._trees.naming import SCALARS, children, join
 
@@ -28,7 +28,7 @@ class Saved:
         if tensors is not None:
             for name in {*checkpoint, *tensors}:
                 old, new = checkpoint.get(name), tensors.get(name)
-                if old is None or new is None or old._node is not new._node:
+                if old is None or new is None or node_of(old) is not node_of(new):
                     for path in _above(name):
                         self._containers.pop(path, None)
         self._leaves = {**self._extras, **self.tensors}

@@ -18,7 +18,7 @@ from loadstone._frameworks.memory import repeats
 from loadstone._numpy import np
 from loadstone._tensors.casts import cast, is_wide_float
 from loadstone._tensors.handover import fill, hand_over
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tiled
 from loadstone._text import quoted
 from loadstone._training.restoring.findings import Findings, Later
@@ -70,7 +70,7 @@ class Tensors:
             return lambda: slot.new and slot.new()
         slot.found[name] = saved
         try:
-            node = self._fitted(name, saved._node, *framework.describe(array))
+            node = self._fitted(name, node_of(saved), *framework.describe(array))
         except MismatchError as error:
             self._findings.problems.append(f"{quoted(name)}: {error}")
             return lambda: array
@@ -112,9 +112,9 @@ class Tensors:
         shape, dtype = framework.describe(array)
         whole = shape if held is None else tuple(slot.array.shape)
         (name, first), *others = slot.found.items()
-        node = self._fitted(name, first._node, whole, dtype)
+        node = self._fitted(name, node_of(first), whole, dtype)
         for other, tensor in others:
-            if not _alike(first._node, tensor._node):
+            if not _alike(node_of(first), node_of(tensor)):
                 self._findings.conflicts.append(
                     f"{quoted(name)} and {quoted(other)} are one tensor here, but differ in the "
                     "checkpoint."
@@ -214,7 +214,7 @@ def _alike(first: Node, second: Node) -> bool:
     starts = {max(0, count - _SAMPLE) * n // (_SAMPLES - 1) for n in range(_SAMPLES)}
     for node in (first, cast(second, first.dtype)):
         flat = Tensor(views.reshape(node, (count,)))
-        parts = read_all([(None, flat[start : start + _SAMPLE]._node) for start in starts])
+        parts = read_all([(None, node_of(flat[start : start + _SAMPLE])) for start in starts])
         samples.append([part.tobytes() for part in parts])
     return samples[0] == samples[1]
 

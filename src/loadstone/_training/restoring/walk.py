@@ -9,7 +9,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from loadstone._frameworks import Framework, framework_of, get_framework
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
 from loadstone._training.restoring import optimizers
 from loadstone._training.restoring.findings import Findings, Later, constant, once, then
@@ -54,7 +54,7 @@ class Walk:
             first = get_framework("torch")
         for name, tensor, made in self._adopted:
             framework = get_framework("numpy") if tensor._stays_numpy or not first else first
-            made[id(tensor._node)] = self.tensors.new(name, tensor._node, framework)
+            made[id(node_of(tensor))] = self.tensors.new(name, node_of(tensor), framework)
         self.tensors.settle()
         return result
 
@@ -147,7 +147,7 @@ class Walk:
             return constant(saved)
 
         def array(tensor: Tensor) -> Any:
-            return made.get(id(tensor._node), tensor.read)()
+            return made.get(id(node_of(tensor)), tensor.read)()
 
         def revive(record: Any) -> Any:
             values = (each.revive(record._type_name, record._args) for each in self.frameworks)

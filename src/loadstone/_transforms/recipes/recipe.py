@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from loadstone._errors import LoadstoneError, UsageError
 from loadstone._limits import DEFAULT_LIMITS
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, bare
 from loadstone._text import quoted
 from loadstone._transforms.recipes import files
 from loadstone._transforms.recipes.mapping import Traced, run
@@ -113,7 +113,7 @@ def trace(recipes: Sequence[Recipe], tensors: Mapping[str, Tensor]) -> dict[str,
         raise TypeError(f"a recipe takes a mapping of tensors, not {type(tensors).__name__}")
     if not all(type(name) is str and type(value) is Tensor for name, value in tensors.items()):
         tensors = name_tensors(collect(tensors), DEFAULT_LIMITS)
-    traced = {name: Traced(tensor._bare(), (name,)) for name, tensor in tensors.items()}
+    traced = {name: Traced(bare(tensor), (name,)) for name, tensor in tensors.items()}
     for recipe in recipes:
         traced = run(recipe.rules, traced, recipe._label)
     return traced
