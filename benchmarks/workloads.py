@@ -70,3 +70,47 @@ def many_zip(data: Path) -> Path:
         torch.save({name: torch.randn(16, 16) for name in names}, path)
 
     return once(data / "many.pt", write)
+
+
+def half(data: Path) -> Path:
+    """A Llama folder of 1.1 GB in bfloat16, with a real tokenizer."""
+    return once(data / "half", _write_half)
+
+
+def half_tuned(data: Path, number: int = 1) -> Path:
+    """`half` with a little noise on every weight, as a fine-tune leaves it."""
+    import shutil
+
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def write(path: Path) -> None:
+        base = half(data)
+        shutil.copytree(
+            base, path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+        )
+        torch.manual_seed(number)
+        state = load_file(base / "model.safetensors")
+        for weight in state.values():
+            weight += torch.randn(weight.shape) * 0.002
+        save_file(state, path / "model.safetensors", {"format": "pt"})
+
+    return once(data / f"half-tuned-{number}", write)
+
+
+def _write_half(path: Path) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=8,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+    tokenizer.save_pretrained(path)

@@ -44,7 +44,7 @@ class Limits:
 DEFAULT_LIMITS = Limits()
 
 
-class Tally:
+class LimitUsage:
     """What one checkpoint has used of its limits, over all its files and pickles."""
 
     def __init__(self, limits: Limits) -> None:
@@ -52,6 +52,12 @@ class Tally:
         self.opcodes = self.pickle_bytes = self._expanded = 0
         self.imports: dict[tuple[str, str], None] = {}
         """The module and name of every global that its pickles mention."""
+
+    def for_part(self) -> LimitUsage:
+        """A fresh count, for one of the many files of a set. Their imports stay in one list."""
+        part = LimitUsage(self.limits)
+        part.imports = self.imports
+        return part
 
     def charge(self, opcodes: int, file: str, what: str) -> None:
         """Count work against the limit on opcodes. `what` says what there is too much of."""

@@ -11,7 +11,14 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option, recipe_option, select_option
+from loadstone._cli.options import (
+    dequantize_option,
+    json_option,
+    limit_option,
+    lora_option,
+    recipe_option,
+    select_option,
+)
 from loadstone._cli.output import print_json, say, say_wrapped, table
 from loadstone._errors import UsageError
 from loadstone._saving.targets import parse_target
@@ -33,7 +40,14 @@ def _renames(
 @click.command("convert")
 @click.argument("source")
 @click.argument("target")
+@dequantize_option
+@lora_option
 @select_option
+@click.option(
+    "--layout",
+    metavar="transformers",
+    help="Give a GGUF, Meta or Megatron model the names, axes and config that transformers loads.",
+)
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only names that match.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out names that match.")
 @click.option(

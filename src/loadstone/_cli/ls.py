@@ -21,6 +21,7 @@ from loadstone._cli.output import (
     terminal_width,
     value_text,
 )
+from loadstone._models.checkpoint import model_of
 from loadstone._tensors.tensor import dtype_of
 from loadstone._text import counted, human_bytes
 
@@ -63,7 +64,7 @@ def _show(checkpoint: loadstone.Checkpoint, everything: bool) -> None:
     tied = checkpoint.tied
     aliases = {alias: first for first, *others in tied for alias in others}
     lines = "├└│" if can_draw() else "|`|"
-    say(f"{checkpoint._origin.label}  ({checkpoint.format})", bold=True)
+    say(f"{model_of(checkpoint).label}  ({checkpoint.format})", bold=True)
     rows = outline(checkpoint, aliases, fold=not everything, lines=lines)
     table(rows, "<<<><", [{}, {"fg": "cyan"}, {}, {"fg": "green"}, {"fg": "yellow"}])
     if tied:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import re
 
 import click
 
@@ -41,4 +43,29 @@ recipe_option = click.option(
     multiple=True,
     metavar="NAME|FILE",
     help="Rename and reshape by a built-in recipe or a TOML file. Repeat it to chain.",
+)
+dequantize_option = click.option(
+    "--dequantize", is_flag=True, help="Read each quantised group as one ordinary weight."
+)
+
+
+def _adapters(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> list[tuple[str, float]] | None:
+    adapters = []
+    for value in values:
+        scaled = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)", value)
+        if scaled and not os.path.exists(value):
+            adapters.append((scaled[1], float(scaled[2])))
+        else:
+            adapters.append((value, 1.0))
+    return adapters or None
+
+
+lora_option = click.option(
+    "--lora",
+    multiple=True,
+    metavar="SOURCE[:SCALE]",
+    callback=_adapters,
+    help="Merge a LoRA adapter. Repeat it for several.",
 )

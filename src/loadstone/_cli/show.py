@@ -14,6 +14,7 @@ from loadstone._cli.options import json_option, limit_option, select_option
 from loadstone._cli.output import jsonable, print_json, say, table, terminal_width, value_text
 from loadstone._cli.values import SHOWN, values_json, values_text
 from loadstone._errors import MissingNameError, UsageError
+from loadstone._models.checkpoint import model_of
 from loadstone._numpy import np
 from loadstone._tensors.tensor import dtype_of
 from loadstone._text import quoted, suggestion
@@ -88,7 +89,7 @@ def _find(checkpoint: loadstone.Checkpoint, name: str) -> Any:
         return [*under.values()] if [*under] == [*map(str, range(len(under)))] else under
     hint = suggestion(name, (key for place in places for key in place))
     raise MissingNameError(
-        checkpoint._origin.label,
+        model_of(checkpoint).label,
         f"nothing is called {quoted(name)}.{hint or ' `loadstone ls --all` lists the names.'}",
     )
 

@@ -7,6 +7,7 @@ import click
 import loadstone
 from loadstone._cli.options import json_option, limit_option
 from loadstone._cli.output import complain, print_json, say, say_wrapped
+from loadstone._models.checkpoint import model_of
 from loadstone._text import counted, quoted
 
 
@@ -28,7 +29,7 @@ def command(ctx: click.Context, source: str, as_json: bool, limits: loadstone.Li
     if as_json:
         print_json(report)
         return
-    say(f"{checkpoint._origin.label}: no damage found ({report.format})", bold=True)
+    say(f"{model_of(checkpoint).label}: no damage found ({report.format})", bold=True)
     if report.checked:
         say_wrapped(f"Checksums hold for {counted(len(report.checked), 'tensor')}.")
     if report.unchecked:

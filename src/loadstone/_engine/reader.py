@@ -19,14 +19,14 @@ class _Account:
         self.runs, self.count = Runs(checksum.crc), 0
 
 
-class Ledger:
+class ChecksumTracker:
     """Shared by the threads of a job. `verify` of None leaves it to how each file was opened."""
 
     def __init__(self, verify: bool | None = None) -> None:
         self.verify = verify
         self.warnings: dict[str, None] = {}
         self._open: dict[Source, _Account] = {}
-        self._settled: set[Source] = set()
+        self._checked: set[Source] = set()
         self._lock = threading.Lock()
 
     def checksum_of(self, source: Source) -> Checksum | None:
@@ -40,7 +40,7 @@ class Ledger:
         """Count bytes just read: scattered ones, or one range at `offset` whose CRC is `value`."""
         if offset == 0 and size == source.size:
             source.compare(value)
-            self._settled.add(source)
+            self._checked.add(source)
             return
         with self._lock:
             account = self._open.get(source)
@@ -53,15 +53,15 @@ class Ledger:
             total = account.runs.value(0, source.size)
             if total is not None:
                 del self._open[source]
-                self._settled.add(source)
+                self._checked.add(source)
         if total is not None:
             source.compare(total)
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """Check what was covered in scattered or overlapping reads, and pass on the warnings."""
         for source, account in self._open.items():
             crc, _, lead = account.checksum
-            if source in self._settled or account.count < source.size - lead:
+            if source in self._checked or account.count < source.size - lead:
                 continue
             rest = account.runs.value(lead, source.size)
             try:
@@ -85,17 +85,17 @@ def blame(error: LoadstoneError, name: str | None) -> LoadstoneError:
 
 
 class Reader:
-    """One thread's hand on the ledger, while it works on the tensor called `name`."""
+    """One thread's hand on the tracker, while it works on the tensor called `name`."""
 
-    __slots__ = ("_ledger", "name")
+    __slots__ = ("_tracker", "name")
 
-    def __init__(self, ledger: Ledger, name: str | None = None) -> None:
-        self._ledger, self.name = ledger, name
+    def __init__(self, tracker: ChecksumTracker, name: str | None = None) -> None:
+        self._tracker, self.name = tracker, name
 
     def read(self, source: Source, offset: int, buffer: memoryview) -> None:
-        if checksum := self._ledger.checksum_of(source):
+        if checksum := self._tracker.checksum_of(source):
             value = source.read_summing(offset, buffer, checksum.crc)
-            self._ledger.note(source, self.name, len(buffer), offset, value)
+            self._tracker.note(source, self.name, len(buffer), offset, value)
         else:
             source.read_into(offset, buffer)
 
@@ -104,9 +104,9 @@ class Reader:
             self.read(source, offsets[0], buffer)
         else:
             source.read_runs(offsets, buffer)
-            if self._ledger.checksum_of(source):
-                self._ledger.note(source, self.name, len(buffer))
+            if self._tracker.checksum_of(source):
+                self._tracker.note(source, self.name, len(buffer))
 
     def warn(self, what: str) -> None:
         """Warn once about this tensor, on the caller's thread, when the job ends."""
-        self._ledger.warnings[f"{subject(self.name)} {what}"] = None
+        self._tracker.warnings[f"{subject(self.name)} {what}"] = None

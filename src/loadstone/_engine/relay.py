@@ -9,7 +9,7 @@ from math import prod
 from loadstone._dtypes import UINT8
 from loadstone._engine.boxes import Box, cut, index_of, shape_of
 from loadstone._engine.buffers import allocate
-from loadstone._engine.reader import Ledger
+from loadstone._engine.reader import ChecksumTracker
 from loadstone._engine.sweep import Named, read_into
 from loadstone._engine.views import view
 from loadstone._frameworks import Piece
@@ -38,23 +38,23 @@ def relay(
     """
     if buffer is None:
         buffer = allocate((buffer_size(tensors),), UINT8)
-    pieces = _pieces(tensors, buffer, Ledger(verify), advance)
+    pieces = _pieces(tensors, buffer, ChecksumTracker(verify), advance)
     for index, group in itertools.groupby(pieces, key=lambda item: item[0]):
         yield index, (piece for _, piece in group)
 
 
 def _pieces(
-    tensors: Sequence[Named], buffer: Array, ledger: Ledger, advance: Advance | None
+    tensors: Sequence[Named], buffer: Array, tracker: ChecksumTracker, advance: Advance | None
 ) -> Iterator[tuple[int, Piece]]:
     for load in _loads(tensors, buffer):
         parts = [
             (tensors[index][0], view(tensors[index][1], box, tuple(range(len(box)))))
             for index, box, _ in load
         ]
-        read_into(parts, [values for _, _, values in load], advance=advance, ledger=ledger)
+        read_into(parts, [values for _, _, values in load], advance=advance, tracker=tracker)
         for index, box, values in load:
             yield index, (index_of(box), values)
-    ledger.settle()
+    tracker.finish()
 
 
 def _loads(tensors: Sequence[Named], buffer: Array) -> Iterator[list[tuple[int, Box, Array]]]:

@@ -10,7 +10,7 @@ from math import prod
 from loadstone._engine.boxes import Box, c_strides, merge_near, offsets, shape_of
 from loadstone._engine.buffers import as_bytes, copy, swap_bytes
 from loadstone._engine.node import PIECE, Node
-from loadstone._engine.reader import Ledger, Reader
+from loadstone._engine.reader import ChecksumTracker, Reader
 from loadstone._engine.stored import Stored
 from loadstone._engine.sweep import sweep
 from loadstone._engine.views import view
@@ -45,7 +45,7 @@ def overwrite(name: str | None, target: Stored, values: Node, update: Update | N
             piece = values.take(box, reader)
             if update:
                 # Unchecked: the checksum is out of date until the edit ends.
-                piece, given = turned.take(box, Reader(Ledger(verify=False))), piece
+                piece, given = turned.take(box, Reader(ChecksumTracker(verify=False))), piece
                 update(piece, given)
             edit.write(box, piece)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from loadstone._engine.boxes import Box, cut, index_of, shape_of, whole
 from loadstone._engine.buffers import allocate
 from loadstone._engine.node import PIECE, Node
-from loadstone._engine.reader import Ledger, Reader, blame
+from loadstone._engine.reader import ChecksumTracker, Reader, blame
 from loadstone._engine.stored import Stored
 from loadstone._engine.threads import local_threads, processors, run_all
 from loadstone._errors import DamagedError
@@ -47,15 +47,15 @@ def sweep(
     verify: bool | None = None,
     advance: Advance | None = None,
     writing: bool = False,
-    ledger: Ledger | None = None,
+    tracker: ChecksumTracker | None = None,
 ) -> None:
     """Visit every element of every tensor once, in boxes with steps of 1, in no fixed order.
 
     `writing` asks for boxes that also make long runs in C order. Checksums that the reads cover
-    have been checked when this returns, unless the caller brings a `ledger` to settle itself.
+    have been checked when this returns, unless the caller brings a `tracker` to finish itself.
     """
     require_readable(tensors)
-    own = ledger or Ledger(verify)
+    own = tracker or ChecksumTracker(verify)
 
     def work(batch: _Batch) -> None:
         reader, shared = Reader(own), batch.shared
@@ -80,8 +80,8 @@ def sweep(
         if not writing and threads > processors() and _is_warm(extents):
             threads = processors()  # with no disk to wait for, more would only take turns
     run_all(work, _plan(nodes, extents, roots, writing), threads)
-    if ledger is None:
-        own.settle()
+    if tracker is None:
+        own.finish()
 
 
 def _is_warm(extents: list[Extent | None]) -> bool:
@@ -163,7 +163,7 @@ def read_into(
     *,
     verify: bool | None = None,
     advance: Advance | None = None,
-    ledger: Ledger | None = None,
+    tracker: ChecksumTracker | None = None,
 ) -> None:
     """Read straight into arrays of the right shapes and carrier dtypes, with any strides."""
 
@@ -172,4 +172,4 @@ def read_into(
         part = out if shape_of(box) == out.shape else out[index_of(box)]
         tensors[index][1].fill(box, part, reader)
 
-    sweep(tensors, visit, verify=verify, advance=advance, ledger=ledger)
+    sweep(tensors, visit, verify=verify, advance=advance, tracker=tracker)

@@ -13,7 +13,7 @@ from loadstone._formats.reading import Input, decode_text
 from loadstone._formats.writing import Document
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import name_tensors
 
 
@@ -41,7 +41,6 @@ def read(file: Input) -> Contents | None:
     index = parse_index(file)
     if index is None:
         return None
-    file.is_model_index = True
     places: dict[str, str] = index["weight_map"]
     shards = dict.fromkeys(sorted(set(places.values())), Contents("safetensors", {}))
 

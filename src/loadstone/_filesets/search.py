@@ -10,11 +10,12 @@ from loadstone._errors import FormatError, LoadstoneError, MissingFileError
 from loadstone._formats.impostors import explain_folder
 from loadstone._formats.reading import Input
 from loadstone._formats.tensorflow import files as tensorflow
-from loadstone._limits import DEFAULT_LIMITS, Tally
+from loadstone._limits import DEFAULT_LIMITS, LimitUsage
 from loadstone._storage.folders import Folder
 from loadstone._text import quoted, some, suggestion
 
 INDEX = ".index.json"
+_DCP_METADATA = (".metadata", "__0.metadata")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$|$)")
 _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|pth\.tar|pt\.tar|ptl|jit|torchscript|ckpt(-\d+)?|pkl|pickle|gguf"
@@ -54,8 +55,13 @@ def find(folder: Folder, name: str) -> str:
     raise MissingFileError(folder.describe(name), f"there is no such file or folder.{hint}")
 
 
+def usual_weights(folder: Folder) -> str | None:
+    """The file that the folder's own loader would read."""
+    return next(filter(folder.has, _usual(folder)), None)
+
+
 def _search(folder: Folder) -> str:
-    if found := next(filter(folder.has, _usual(folder)), None):
+    if found := usual_weights(folder) or next(filter(folder.has, _DCP_METADATA), None):
         return found
     if folder.has(tensorflow.STATE):
         with _opened(folder, tensorflow.STATE) as file:
@@ -93,7 +99,6 @@ def _usual(folder: Folder) -> Iterator[str]:
         if len(indexes) == 1:
             yield indexes[0]
         yield stem + suffix
-    yield from (".metadata", "__0.metadata")
 
 
 def _candidates(folder: Folder, weights: list[str], names: list[str]) -> list[str]:
@@ -144,4 +149,4 @@ def _whole(folder: Folder, name: str) -> str:
 @contextlib.contextmanager
 def _opened(folder: Folder, name: str) -> Iterator[Input]:
     with contextlib.closing(folder.open(name)) as root:
-        yield Input(root, name, folder, Tally(DEFAULT_LIMITS), [])
+        yield Input(root, name, folder, LimitUsage(DEFAULT_LIMITS), [])

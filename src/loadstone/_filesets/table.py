@@ -1,18 +1,26 @@
-"""Reading a file, which may stand for a whole set."""
+"""The file sets: ways in which several files make one checkpoint."""
 
 from __future__ import annotations
 
-from loadstone._filesets import hub_index
-from loadstone._filesets.dcp import ranks
-from loadstone._formats import table
-from loadstone._formats.reading import Input
-from loadstone._trees.checkpoint import Contents
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+# Each module is imported when its turn comes. It has:
+#
+#   claim(listing) -> list[str] | None
+#       The names of the parts, or None if the folder is of another kind. Every folder that is
+#       opened may be asked, so this looks at names and reads as little as it can.
+#   assemble(listing, parts) -> Contents
+#       The one whole. A part that is missing is damage.
+#
+# And it may have:
+#
+#   whole_of(file, contents) -> str | None
+#       If a file that was opened alone is one of its parts: the set, as a message would name it.
+FILE_SETS: tuple[str, ...] = ()
 
 
-def read(file: Input) -> Contents:
-    contents = ranks.read(file) or hub_index.read(file) or table.read(file)
-    if contents.format == "pickle":
-        from loadstone._filesets.dcp.metadata import from_metadata
-
-        return from_metadata(file, contents.tree) or contents
-    return contents
+def file_sets() -> Iterator[Any]:
+    for name in FILE_SETS:
+        yield importlib.import_module(f"{__package__}.{name}")

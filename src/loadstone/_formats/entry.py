@@ -60,7 +60,7 @@ def _check_limits(fields: Fields, file: Input) -> None:
     for _ in range(2 * file.limits.depth + 8):
         below = (part.values() if type(part) is dict else part for part in level)
         level = [part for parts in below for part in parts if type(part) in (dict, list)]
-        file.tally.charge(_VALUE_COST * len(level), file.label, "it has too many values")
+        file.usage.charge(_VALUE_COST * len(level), file.label, "it has too many values")
         if not level:
             return
     raise file.limits._exceeded("depth", file.label, "its values nest too deeply")

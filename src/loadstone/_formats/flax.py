@@ -16,7 +16,7 @@ from loadstone._numpy import np
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
@@ -169,7 +169,7 @@ class _Walker:
     def _array(self, depth: int, *, scalar: bool) -> Any:
         if self._head() != ("list", 3):
             raise self._garbled()
-        shape = self._file.tally.shape(self.value(depth + 1), self._file.label, "an array")
+        shape = self._file.usage.shape(self.value(depth + 1), self._file.label, "an array")
         self._count(len(shape))
         name, (kind, size) = self.value(depth + 1), self._head()
         if type(name) is not str or kind not in ("bin", "str"):
@@ -190,7 +190,7 @@ class _Walker:
     def _rejoin(self, items: dict[Any, Any]) -> Tensor:
         """An array of over a gibibyte is saved as flat pieces."""
         sizes, chunks = (self._numbered(items.get(key)) for key in ("shape", "chunks"))
-        shape = self._file.tally.shape(sizes, self._file.label, "an array")
+        shape = self._file.usage.shape(sizes, self._file.label, "an array")
         tiles: list[Tile] = []
         start = 0
         for chunk in chunks:

@@ -142,7 +142,7 @@ def refuse_pointer(file: Input) -> Input:
 
 def is_joblib(file: Input) -> bool:
     """Whether a pickle that could not be parsed is joblib's, which has raw arrays inside it."""
-    return any(module.endswith("joblib.numpy_pickle") for module, _ in file.tally.imports)
+    return any(module.endswith("joblib.numpy_pickle") for module, _ in file.usage.imports)
 
 
 def _refusal(label: str, what: str, remedy: str) -> FormatError:

@@ -26,7 +26,7 @@ from loadstone._storage.base import Source, Window
 from loadstone._tensors.sparse import Listed
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import human_bytes, quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import unique
 
 _NAMES = {
@@ -64,7 +64,7 @@ def read(file: Input) -> Contents | None:
         name, value = model.dense(message) if number == _DENSE else model.sparse(message)
         tree[unique(name, repeats, tree)] = value
     stored = sum(source.size for source in (file.source, *model.files.values()))
-    if error := file.tally.expand(stored, model.external_bytes, file.label, "its external data"):
+    if error := file.usage.expand(stored, model.external_bytes, file.label, "its external data"):
         raise error
     if model.constant_bytes:
         warn(
@@ -88,7 +88,7 @@ def _external(tensor: Message) -> dict[str, str]:
 class _Model:
     def __init__(self, file: Input) -> None:
         self.file = file
-        self.wire = Wire(file.source, Budget(file.tally, file.label), "the ONNX model", file.head)
+        self.wire = Wire(file.source, Budget(file.usage, file.label), "the ONNX model", file.head)
         self.properties: dict[str, Any] = {}
         self.files: dict[str, Source] = {}
         self.external_bytes = self.constant_bytes = 0
@@ -148,7 +148,7 @@ class _Model:
         what = f"tensor {quoted(name)}"
         if tensor.integer(_CODE) != _STRING:
             return name, Tensor(self._node(tensor, what))
-        shape = self.file.tally.shape(tensor.integers(_DIMS), self.file.label, what)
+        shape = self.file.usage.shape(tensor.integers(_DIMS), self.file.label, what)
         strings = [self.wire.keep(span) for span in tensor.spans(_STRINGS)]
         if len(strings) != prod(shape):
             raise self._misfit(what)
@@ -158,7 +158,7 @@ class _Model:
         file, first = self.file, message.child(1)
         name = first.text(_NAME)
         what = f"tensor {quoted(name)}"
-        shape = file.tally.shape(message.integers(3), file.label, what)
+        shape = file.usage.shape(message.integers(3), file.label, what)
         self.wire.budget.spend(4 * _TENSOR_COST)
         values, indices = self._node(first, what), self._node(message.child(2), what)
         node: Node
@@ -170,7 +170,7 @@ class _Model:
             or indices.shape not in (values.shape, (*values.shape, len(shape)))
         ):
             raise file.damaged(f"the indices of the sparse {what} do not fit its values")
-        elif error := file.tally.expand(
+        elif error := file.usage.expand(
             values.nbytes + indices.nbytes, prod(shape) * values.dtype.itemsize, file.label, what
         ):
             node = Unreadable(shape, values.dtype, error)
@@ -186,7 +186,7 @@ class _Model:
 
     def _node(self, tensor: Message, what: str) -> Node:
         file, code = self.file, tensor.integer(_CODE)
-        shape = file.tally.shape(tensor.integers(_DIMS), file.label, what)
+        shape = file.usage.shape(tensor.integers(_DIMS), file.label, what)
         dtype = DTYPES[_NAMES.get(code, "uint8")]
         if code not in _NAMES or _SEGMENT in tensor:
             self.wire.budget.spend(2 * _TENSOR_COST)

@@ -14,7 +14,7 @@ from loadstone._formats.torch.legacy import TORCH
 from loadstone._formats.torch.storages import storage_kind
 from loadstone._pickles.arrays import ARRAYS
 from loadstone._pickles.machine import unpickle
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 # Protocols 0 and 1 have no signature: these are the ways in which they start a container.
@@ -29,7 +29,7 @@ def read(file: Input) -> Contents | None:
         return None
     marks, persistent = paddle.Marks(), partial(_persistent, file)
     try:
-        tree, end = unpickle(file.source, 0, file.tally, VOCABULARY | marks.vocabulary, persistent)
+        tree, end = unpickle(file.source, 0, file.usage, VOCABULARY | marks.vocabulary, persistent)
     except DamagedError:
         if _START.match(file.head) and not is_joblib(file):
             raise

@@ -10,7 +10,7 @@ from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._formats.reading import decode_name
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._storage.base import Source
 from loadstone._storage.memory import Memory
 
@@ -28,20 +28,20 @@ _FIRST_READ, _LARGEST_READ = 512, 1 << 18
 class Budget:
     """Holds the messages of one checkpoint, over all its files, to the limits."""
 
-    def __init__(self, tally: Tally, file: str) -> None:
-        self.tally, self.file, self._held = tally, file, 0
+    def __init__(self, usage: LimitUsage, file: str) -> None:
+        self.usage, self.file, self._held = usage, file, 0
 
     def spend(self, fields: int) -> None:
-        self.tally.charge(fields * _FIELD_COST, self.file, "its index has too many fields")
+        self.usage.charge(fields * _FIELD_COST, self.file, "its index has too many fields")
 
     def name(self, data: bytes) -> str:
-        return decode_name(data, self.tally, self.file)
+        return decode_name(data, self.usage, self.file)
 
     def hold(self, size: int) -> None:
         """Count bytes that are about to be kept in memory."""
         self._held += size
-        if self._held > self.tally.limits.header_bytes:
-            raise self.tally.limits._exceeded(
+        if self._held > self.usage.limits.header_bytes:
+            raise self.usage.limits._exceeded(
                 "header_bytes", self.file, "its index and strings are too large"
             )
 
@@ -72,7 +72,7 @@ class Wire:
         for byte in self.peek(range(at, min(end, at + _LONGEST))):
             at += 1
             if byte < 0x80:
-                self.budget.tally.opcodes += shift // 4
+                self.budget.usage.opcodes += shift // 4
                 return (value | byte << shift) & _U64, at
             value |= (byte & 0x7F) << shift
             shift += 7
@@ -97,12 +97,12 @@ class Wire:
         return range(at, at + size)
 
     def fields(self, span: range) -> Iterator[tuple[int, Value]]:
-        at, end, tally = span.start, span.stop, self.budget.tally
-        most = tally.limits.opcodes
+        at, end, usage = span.start, span.stop, self.budget.usage
+        most = usage.limits.opcodes
         value: Value
         while at < end:
-            tally.opcodes += _FIELD_COST
-            if tally.opcodes > most:
+            usage.opcodes += _FIELD_COST
+            if usage.opcodes > most:
                 self.budget.spend(0)
             data, index = self._data, at - self._start
             # Most fields start with two one-byte numbers, and calls would take most of the time.
@@ -110,7 +110,7 @@ class Wire:
                 value, at = data[index + 1], at + 1
             else:
                 value, (tag, at) = 0x80, self.varint(at, end)
-                tally.opcodes += _FIELD_COST
+                usage.opcodes += _FIELD_COST
                 if not 8 <= tag < 1 << 32:
                     raise self.damaged()
             kind = tag & 7
@@ -126,7 +126,7 @@ class Wire:
             elif kind in (FIXED32, FIXED64):
                 place = self.within(at, 4 if kind == FIXED32 else 8, end)
                 value, at = int.from_bytes(self.peek(place), "little"), place.stop
-                tally.opcodes += _FIELD_COST
+                usage.opcodes += _FIELD_COST
             else:
                 raise self.damaged()
             yield tag >> 3, value

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError, FormatError, MissingFileError
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._storage.base import Root, Source
 from loadstone._storage.folders import Folder
 from loadstone._storage.zip import END, LOCAL, Archive
@@ -21,16 +21,15 @@ class Input:
     """One file to recognise and describe, and the way to the files that belong with it."""
 
     def __init__(
-        self, source: Source, name: str, folder: Folder, tally: Tally, roots: list[Root]
+        self, source: Source, name: str, folder: Folder, usage: LimitUsage, roots: list[Root]
     ) -> None:
         self.source = source
         self.name = name
         """Its name in the folder. Content decides the format; the name finds companions."""
-        self.folder, self.tally, self.limits = folder, tally, tally.limits
+        self.folder, self.usage, self.limits = folder, usage, usage.limits
         self.roots = roots
         """Everything opened so far, which the checkpoint closes."""
         self.label = source.name
-        self.is_model_index = False
 
     @cached_property
     def head(self) -> bytes:
@@ -40,7 +39,7 @@ class Input:
     @cached_property
     def archive(self) -> Archive | None:
         """The file as a zip, if it is one."""
-        return Archive(self.source, self.tally) if self.head.startswith((LOCAL, END)) else None
+        return Archive(self.source, self.usage) if self.head.startswith((LOCAL, END)) else None
 
     def damaged(self, what: str) -> DamagedError:
         return DamagedError(self.label, f"{what}. {GET_AGAIN}")
@@ -69,7 +68,7 @@ class Input:
 
     def inner(self, source: Source) -> Input:
         """A file inside this one."""
-        return Input(source, self.name, self.folder, self.tally, self.roots)
+        return Input(source, self.name, self.folder, self.usage, self.roots)
 
     def companion(self, name: str) -> Input:
         """A file that this one names, relative to its own folder and never outside it."""
@@ -91,15 +90,15 @@ class Input:
             ) from error
         root.verify = self.source.root.verify
         self.roots.append(root)
-        return Input(root, path, self.folder, self.tally, self.roots)
+        return Input(root, path, self.folder, self.usage, self.roots)
 
 
-def decode_name(data: bytes, tally: Tally, file: str) -> str:
+def decode_name(data: bytes, usage: LimitUsage, file: str) -> str:
     """UTF-8, with any other byte as an escape. Python is slow at those, so they are counted."""
     try:
         return data.decode()
     except UnicodeDecodeError:
-        tally.charge(2 * len(data), file, "too much of its text is not UTF-8")
+        usage.charge(2 * len(data), file, "too much of its text is not UTF-8")
         return data.decode(errors="backslashreplace")
 
 

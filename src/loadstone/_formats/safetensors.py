@@ -20,7 +20,7 @@ from loadstone._storage.base import Source, Window
 from loadstone._storage.checksums import CRC32, Checksum
 from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 # In the order in which the reference library writes them.
 _NAMES = {
@@ -89,7 +89,7 @@ def parse_header(file: Input, size: int) -> dict[str, Any]:
 def parse_item(file: Input, name: str, fields: Any) -> _Item:
     match fields:
         case {"dtype": str(code), "shape": sizes, "data_offsets": [int(begin), int(end)]}:
-            shape = file.tally.shape(sizes, file.label, f"tensor {quoted(name)}")
+            shape = file.usage.shape(sizes, file.label, f"tensor {quoted(name)}")
             if code in _DTYPES:
                 bits = prod(shape) * _PACKED_BITS.get(code, 8 * _DTYPES[code].itemsize)
                 if bits != 8 * (end - begin):

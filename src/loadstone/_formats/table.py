@@ -7,7 +7,7 @@ import importlib
 from loadstone._formats.impostors import explain
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Writer
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 # Each has `read(file: Input) -> Contents | None`, with None for a file of another format.
 # Those with the surest signature come first.
@@ -37,11 +37,19 @@ WRITERS = {
 
 
 def read(file: Input) -> Contents:
+    contents = try_read(file)
+    if contents is None:
+        raise explain(file)
+    return contents
+
+
+def try_read(file: Input) -> Contents | None:
+    """None if the file is in none of the formats."""
     for name in READERS:
         contents: Contents | None = importlib.import_module(f"{__package__}.{name}").read(file)
         if contents is not None:
             return contents
-    raise explain(file)
+    return None
 
 
 def writer_for(suffix: str) -> Writer:

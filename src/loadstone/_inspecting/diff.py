@@ -18,7 +18,8 @@ from loadstone._engine.views import transpose
 from loadstone._errors import UsageError
 from loadstone._inspecting.distance import Distance, measure
 from loadstone._inspecting.numbers import steps
-from loadstone._loading.open import SourceLike, open
+from loadstone._loading.open import open
+from loadstone._models.opening import SourceLike
 from loadstone._numpy import Array, np
 from loadstone._progress import progress_bar
 from loadstone._storage.base import Extent

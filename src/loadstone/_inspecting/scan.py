@@ -13,14 +13,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadstone._errors import DamagedError, FormatError, LimitError, LoadstoneError
-from loadstone._filesets import hub_index, search, table
+from loadstone._filesets import hub_index, search
+from loadstone._filesets.assembly import assemble_file
+from loadstone._filesets.listing import Listing
 from loadstone._formats.reading import Input
 from loadstone._formats.torch import tar
 from loadstone._formats.torch.legacy import _is_legacy
 from loadstone._inspecting.scanning.known import KNOWN
 from loadstone._inspecting.scanning.members import distributed_items, tar_members
-from loadstone._limits import DEFAULT_LIMITS, Limits, Tally
-from loadstone._loading.open import SourceLike, no_collections
+from loadstone._limits import DEFAULT_LIMITS, Limits, LimitUsage
+from loadstone._models.opening import SourceLike, no_collections
 from loadstone._pickles.imports import COMPUTED, FROM_BYTES, Walk
 from loadstone._storage.base import Root, Source
 from loadstone._storage.folders import Folder
@@ -71,9 +73,9 @@ def scan(source: SourceLike, limits: Limits = DEFAULT_LIMITS) -> ScanReport:
             roots: list[Root] = []
             with scanner.noting():
                 roots.append(root or folder.open(name))
-                scanner.file(Input(roots[0], name, folder, Tally(limits), roots))
+                scanner.file(Input(roots[0], name, folder, LimitUsage(limits), roots))
                 for opened in roots:
-                    opened.settle()
+                    opened.end_read_ahead()
             for opened in roots:
                 opened.close()
     return ScanReport(
@@ -108,7 +110,7 @@ def _bare(error: LoadstoneError) -> LoadstoneError:
 
 class _Scanner:
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.tally = limits, Tally(limits)
+        self.limits, self.usage = limits, LimitUsage(limits)
         self.known, self.unknown = set[str](), set[str]()
         self.problems: dict[str, LoadstoneError] = {}
         self.files: dict[str, None] = {}
@@ -143,17 +145,19 @@ class _Scanner:
             with self.noting():
                 part = file.companion(name)
                 self.file(part, shard=True)
-                part.source.root.settle()
+                part.source.root.end_read_ahead()
         if index:
             return
         self._distributed, kind, refusal = False, "", None
         try:
-            kind = table.read(file).format
+            kind = assemble_file(
+                Listing(file.folder, file.usage, file.roots, True), file
+            ).contents.format
         except LoadstoneError as error:
             refusal = _bare(error)
-        self.tally = Tally(self.limits)
-        if file.tally.opcodes > self.limits.opcodes:  # the time that the limit stands for is spent
-            self.tally.opcodes = self.limits.opcodes * 3 // 4
+        self.usage = LimitUsage(self.limits)
+        if file.usage.opcodes > self.limits.opcodes:  # the time that the limit stands for is spent
+            self.usage.opcodes = self.limits.opcodes * 3 // 4
         before, met = dict(self.problems), self._met
         with self.noting():
             self.content(file, pickled=not _WITHOUT_PICKLES.fullmatch(kind))
@@ -166,7 +170,7 @@ class _Scanner:
             self.note(refusal)  # of a part that holds no pickle
         for item in distributed_items(file) if self._distributed else ():
             self.files[item.name] = None
-            self.tally.opcodes -= _ONE_TENSOR  # the limits have already capped their number
+            self.usage.opcodes -= _ONE_TENSOR  # the limits have already capped their number
             raw = item.size < 9 or item.read(4, 5) == b"\0\0\0\0{"  # the safetensors option
             self.inner(file, item, pickled=not raw)
 
@@ -193,7 +197,7 @@ class _Scanner:
         """Bytes that would be handed to torch.load."""
         if self._depth == _DEEPEST:
             raise FormatError(file.label, "it holds files inside files, too deeply to follow.")
-        self.tally.opcodes += 100
+        self.usage.opcodes += 100
         self._depth += 1
         try:
             with self.noting():
@@ -204,11 +208,11 @@ class _Scanner:
     def walk(self, file: Input, source: Source, at: int, *, by_chance: bool = False) -> int:
         def nested(data: Source) -> None:
             self.known.add(FROM_BYTES)
-            self.tally.opcodes += data.size // 4096  # the same bytes may be given many times
+            self.usage.opcodes += data.size // 4096  # the same bytes may be given many times
             self.inner(file, data)
 
         found = self.found_by_chance if by_chance else self.found
-        end = Walk(source, at, self.tally, found, nested).run()
+        end = Walk(source, at, self.usage, found, nested).run()
         self.pickles += not by_chance
         return end
 
@@ -221,7 +225,7 @@ class _Scanner:
         """Pickles one after another, as repeated calls of pickle.load would take them."""
         at = self.walk(file, source, at)
         while source.size - at > 4096 or source.read(at, source.size - at).strip(b"\0\r\n "):
-            self.tally.opcodes += 50
+            self.usage.opcodes += 50
             at = self.walk(file, source, at)
 
     def npy(self, file: Input, source: Source) -> None:
@@ -278,7 +282,7 @@ class _Scanner:
                 with self.noting():
                     self.walk(file, member, 0)
         # In the two tables pickles lie between raw data, so it takes the reader to find them.
-        reading = Input(file.source, file.name, file.folder, Tally(self.limits), file.roots)
+        reading = Input(file.source, file.name, file.folder, LimitUsage(self.limits), file.roots)
         try:
             ours = tar._members(reading)
             if tar.read(reading) is None or any(
@@ -287,6 +291,6 @@ class _Scanner:
             ):
                 raise FormatError(file.label, "the tar is not laid out as torch writes one.")
         finally:
-            for module, name in reading.tally.imports:
+            for module, name in reading.usage.imports:
                 self.found(f"{module}.{name}")
         return True

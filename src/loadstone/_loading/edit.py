@@ -10,11 +10,13 @@ from loadstone._errors import FormatError, UsageError
 from loadstone._formats import safetensors
 from loadstone._formats.reading import Input
 from loadstone._formats.resealing import Resealer
+from loadstone._limits import Limits, LimitUsage
+from loadstone._models.model import Model
+from loadstone._models.opening import open_located
 from loadstone._storage.editable import EditableFile, EditableFolder
 from loadstone._storage.folders import Folder, LocalFolder
 from loadstone._storage.locate import is_url, locate
 from loadstone._tensors.tensor import node_of
-from loadstone._trees.checkpoint import Checkpoint
 
 
 class _NotEditableError(FormatError, ValueError):
@@ -29,26 +31,37 @@ def locate_editable(source: Any) -> tuple[Folder, str, None]:
     return EditableFolder(folder.path), name, None
 
 
-def allow_edits(checkpoint: Checkpoint, opened: Input) -> None:
+def open_editable(source: Any, verify: bool, limits: Limits) -> Model:
+    folder, name, _ = locate_editable(source)
+    model = open_located(folder, name, None, verify, limits)
+    try:
+        _allow_edits(model, folder)
+    except BaseException:
+        model.close()
+        raise
+    return model
+
+
+def _allow_edits(model: Model, folder: Folder) -> None:
     """Make the files that hold the tensors writable, or refuse them."""
-    leaves = (leaf for tensor in checkpoint.values() for leaf in node_of(tensor).leaves())
+    leaves = (leaf for tensor in model.tensors.values() for leaf in node_of(tensor).leaves())
     stored = [leaf for leaf in leaves if isinstance(leaf, Stored)]
-    if checkpoint.format not in ("safetensors", "npy"):
-        raise _refusal(opened.label, f"the {checkpoint.format} format")
+    if model.format not in ("safetensors", "npy"):
+        raise _refusal(model.label, f"the {model.format} format")
     for root in dict.fromkeys(leaf.source.root for leaf in stored):
         assert isinstance(root, EditableFile)
-        file = opened.inner(root)
+        file = Input(root, root.label, folder, LimitUsage(model.limits), [])
         if (size := safetensors.header_size(file)) is not None:
             root.sums = Resealer(file, size)
             root.follow(8 + size)
-        elif root is opened.source and stored[0].source is root and len(stored) == 1:
+        elif model.format == "npy" and stored[0].source is root and len(stored) == 1:
             root.follow(stored[0].span()[0])
         else:
             raise _refusal(root.label, "this kind of file")
         root.allow_edits()
 
 
-def _refusal(label: str, what: str) -> FormatError:
+def _refusal(label: str | None, what: str) -> FormatError:
     return _NotEditableError(
         label,
         f"{what} cannot be edited in place; only safetensors and npy files of plain arrays can. "

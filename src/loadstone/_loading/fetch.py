@@ -11,8 +11,7 @@ from typing import TypeVar, overload
 from loadstone._errors import DamagedError, FormatError, LimitError, UsageError, io_error
 from loadstone._filesets import search
 from loadstone._limits import DEFAULT_LIMITS
-from loadstone._loading.open import open_located
-from loadstone._models.assets import companion_names
+from loadstone._models.opening import open_located
 from loadstone._storage.locate import is_url, local_path, locate
 from loadstone._storage.remote.base import RemoteFolder
 from loadstone._storage.remote.cache import Slot, require_sha256, sha256_of
@@ -138,6 +137,6 @@ def _forget_set(record: Slot, folder: Path) -> None:
 
 def _follow(mirror: Mirror, given: str) -> None:
     """Opening the checkpoint downloads each file that its reader asks for."""
-    with open_located(mirror, given, None, False, DEFAULT_LIMITS) as checkpoint:
-        for name in companion_names(mirror) if checkpoint._origin.folder else ():
-            mirror.open(name).close()
+    with contextlib.closing(open_located(mirror, given, None, False, DEFAULT_LIMITS)) as model:
+        for name in model.assets.names():
+            model.assets.read(name)

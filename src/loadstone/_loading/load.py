@@ -9,12 +9,15 @@ from loadstone._dtypes import as_dtype
 from loadstone._engine.sweep import Named
 from loadstone._errors import warn
 from loadstone._frameworks import Framework, get_framework
-from loadstone._loading.open import SourceLike, open
+from loadstone._loading.open import open
+from loadstone._models.checkpoint import model_of
+from loadstone._models.opening import SourceLike
 from loadstone._progress import progress_bar
 from loadstone._tensors.handover import hand_over
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import some
-from loadstone._transforms.names import cast_floats
+from loadstone._transforms.cast import cast
+from loadstone._transforms.steps import Adapters
 from loadstone._trees.rebuild import rebuild
 
 
@@ -27,6 +30,8 @@ def load(
     mmap: bool = False,
     verify: bool = True,
     progress: bool = False,
+    dequantize: bool = False,
+    lora: Adapters = None,
 ) -> Any:
     """The saved tree, with arrays of the framework in place of tensors.
 
@@ -35,17 +40,18 @@ def load(
     """
     adapter, numpy = get_framework(framework, device), get_framework("numpy")
     wanted = None if dtype is None else as_dtype(dtype)
-    with open(source, verify=verify) as checkpoint:
+    with open(source, verify=verify, dequantize=dequantize, lora=lora) as checkpoint:
+        model = cast(model_of(checkpoint), wanted)
         reads: list[Named] = []
         adapters: list[Framework] = []
         places: dict[Hashable, int] = {}
         place_of: dict[int, int] = {}
-        for name, tensor in checkpoint.items():
+        for name, tensor in model.tensors.items():
             target = numpy if tensor._stays_numpy else adapter
             key = node_of(tensor).identity(), target
             place_of[id(tensor)] = place = places.setdefault(key, len(reads))
             if place == len(reads):
-                reads.append((name, node_of(cast_floats(tensor, wanted))))
+                reads.append((name, node_of(tensor)))
                 adapters.append(target)
         with progress_bar(progress, "Loading", sum(node.nbytes for _, node in reads)) as advance:
             arrays = hand_over(
@@ -62,9 +68,9 @@ def load(
                 return arrays[place_of[id(tensor)]]
             return tensor.read(framework, device)  # a key of a dict, which has no name
 
-        tree = rebuild(checkpoint.tree, array, lambda r: adapter.revive(r._type_name, r._args))
+        tree = rebuild(model.tree, array, lambda r: adapter.revive(r._type_name, r._args))
         lost = []
-        for name, tensor in checkpoint.items():
+        for name, tensor in model.tensors.items():
             if tensor._attributes and hasattr(array(tensor), "__dict__"):
                 vars(array(tensor)).update(rebuild(tensor._attributes, array))
             elif tensor._attributes:

@@ -9,7 +9,9 @@ from loadstone._engine.boxes import Box
 from loadstone._engine.reader import Reader
 from loadstone._engine.stored import Stored
 from loadstone._engine.sweep import Named, sweep
-from loadstone._loading.open import SourceLike, open
+from loadstone._loading.open import open
+from loadstone._models.checkpoint import model_of
+from loadstone._models.opening import SourceLike
 from loadstone._progress import progress_bar
 from loadstone._storage.base import Source
 from loadstone._tensors.tensor import node_of
@@ -46,7 +48,7 @@ def verify(source: SourceLike, *, progress: bool = False) -> VerifyReport:
             (checked if all(guards) else unchecked).append(name)
             if not (isinstance(node, Stored) and guards[0] is node.source):
                 reads.setdefault(node.identity(), (name, node))
-        for records in checkpoint._contents.records:
+        for records in model_of(checkpoint).records:
             for record in records():
                 if record.checksum:
                     owners.setdefault(record, None)

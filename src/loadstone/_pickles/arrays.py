@@ -57,7 +57,7 @@ def _type_of(builder: Builder, dtype: Any) -> tuple[DType | str, str]:
 
 def _array(builder: Builder, data: Any, dtype: Any, sizes: Any, axes: Any) -> Any:
     """`axes` is how to transpose what the data holds in C order, or True to reverse it."""
-    shape = builder.tally.shape(sizes, builder.file, "an array")
+    shape = builder.usage.shape(sizes, builder.file, "an array")
     kind, order = _type_of(builder, dtype)
     if isinstance(kind, str):
         return _other_array(builder, data, kind, order, shape, fortran=axes is True)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loadstone._errors import DamagedError
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._pickles.tape import Blob, Tape
 from loadstone._storage.base import Source
 from loadstone._storage.memory import Memory
@@ -52,11 +52,11 @@ class Walk:
         self,
         source: Source,
         offset: int,
-        tally: Tally,
+        usage: LimitUsage,
         found: Callable[[str], None],
         nested: Callable[[Source], None],
     ) -> None:
-        self.tape, self.tally = Tape(source, offset, tally), tally
+        self.tape, self.usage = Tape(source, offset, usage), usage
         self.found, self.nested = found, nested
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
@@ -103,7 +103,7 @@ class Walk:
                     marks.append(stack)
                     stack = []
                 elif action is _STOP:
-                    self.tally.opcodes += spent
+                    self.usage.opcodes += spent
                     if stack.pop() == _LOADER:  # whoever loads the file may call it
                         self.found(FROM_BYTES)
                     return
@@ -118,10 +118,10 @@ class Walk:
 
     def pause(self, spent: int) -> int:
         """Count the work and read ahead. Returns the `at` of the next pause."""
-        tape, tally = self.tape, self.tally
-        tally.opcodes += spent
-        if tally.opcodes > tally.limits.opcodes:
-            raise tally.limits._exceeded("opcodes", tape.source.name, "its pickle is too long")
+        tape, usage = self.tape, self.usage
+        usage.opcodes += spent
+        if usage.opcodes > usage.limits.opcodes:
+            raise usage.limits._exceeded("opcodes", tape.source.name, "its pickle is too long")
         if 0 < self.frame_end < tape.offset:  # Python's unpicklers disagree on what comes next
             raise ValueError("an instruction runs past its frame")
         if self.frame_end == tape.offset:
@@ -250,7 +250,7 @@ class Walk:
                 case [Blob(text=True) as blob, "latin1"]:
                     result = blob
                 case [str() as text, "latin1"]:
-                    self.tally.opcodes += len(text) // 256
+                    self.usage.opcodes += len(text) // 256
                     result = text.encode("latin-1", "replace")
         self.stack.append(result)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loadstone._errors import CUT_SHORT, DamagedError, FormatError
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._pickles.tape import Blob, Tape
 from loadstone._storage.base import Source
@@ -24,12 +24,12 @@ _F64 = struct.Struct(">d").unpack_from
 def unpickle(
     source: Source,
     offset: int,
-    tally: Tally,
+    usage: LimitUsage,
     vocabulary: Vocabulary,
     persistent: Callable[[Any], Any] | None = None,
 ) -> tuple[Any, int]:
     """The value of the pickle at that offset, and the offset after it."""
-    machine = _Machine(source, offset, tally, vocabulary, persistent)
+    machine = _Machine(source, offset, usage, vocabulary, persistent)
     tape = machine.tape
     try:
         return machine.run(), tape.offset
@@ -47,12 +47,12 @@ class _Machine:
         self,
         source: Source,
         offset: int,
-        tally: Tally,
+        usage: LimitUsage,
         vocabulary: Vocabulary,
         persistent: Callable[[Any], Any] | None,
     ) -> None:
-        self.tape = Tape(source, offset, tally)
-        self.builder = Builder(source.name, tally, vocabulary)
+        self.tape = Tape(source, offset, usage)
+        self.builder = Builder(source.name, usage, vocabulary)
         self.persistent = persistent or (lambda key: Opaque("persistent_id", (key,)))
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []  # the stacks that MARK set aside

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.opaque import Opaque
 
@@ -45,12 +45,12 @@ class Vocabulary:
 class Builder:
     """Builds the values of one pickle."""
 
-    def __init__(self, file: str, tally: Tally, vocabulary: Vocabulary) -> None:
-        self.file, self.tally, self.vocabulary = file, tally, vocabulary
+    def __init__(self, file: str, usage: LimitUsage, vocabulary: Vocabulary) -> None:
+        self.file, self.usage, self.vocabulary = file, usage, vocabulary
         self.replaced: dict[int, tuple[Any, Any]] = {}
         """What became of objects that the memo may still hold, by their id."""
         # Spelling a tensor out pays for it, but the memo can repeat one in three instructions.
-        self._least_opcodes = tally.opcodes
+        self._least_opcodes = usage.opcodes
         self._first_keys: dict[int, Any] = {}
         self._colliding: dict[int, set[Any]] = {}
 
@@ -59,21 +59,21 @@ class Builder:
 
     def charge(self, opcodes: int) -> None:
         """Count work, such as a copy, that one instruction can ask for any amount of."""
-        owed = self._least_opcodes - self.tally.opcodes
-        self.tally.charge(max(opcodes, owed), self.file, "its pickle does too much")
+        owed = self._least_opcodes - self.usage.opcodes
+        self.usage.charge(max(opcodes, owed), self.file, "its pickle does too much")
 
     def reference(self, module: Any, name: Any) -> Opaque:
         if type(module) is not str or type(name) is not str:
             raise self.damaged("the pickle names a class with something other than text")
         self.charge(4 * _OBJECT_COST + (len(module) + len(name)) // 16)
         module = _MODULES.get(module, module)
-        self.tally.imports[module, name] = None
+        self.usage.imports[module, name] = None
         return Opaque(f"{module}.{name}")
 
     def call(self, function: Any, args: Any) -> Any:
         if type(function) is not Opaque or type(args) is not tuple:
             raise self.damaged("the pickle calls something that is not a class or function")
-        self.tally.opcodes += _OBJECT_COST
+        self.usage.opcodes += _OBJECT_COST
         if len(args) > _MANY_ARGUMENTS:
             self.charge(len(args))
         if function._called:
@@ -151,8 +151,8 @@ class Builder:
         """
         if type(key) is int and -(1 << 60) < key < 1 << 60:
             return key
-        pending, parts, most = [key], 0, max(_KEY_PARTS, self.tally.limits.depth)
-        before = self.tally.opcodes
+        pending, parts, most = [key], 0, max(_KEY_PARTS, self.usage.limits.depth)
+        before = self.usage.opcodes
         while pending:
             part = pending.pop()
             parts += 1
@@ -167,10 +167,10 @@ class Builder:
             elif type(part).__hash__ is None:
                 raise self.damaged(f"the pickle uses a {type(part).__name__} as a key")
             if parts + len(pending) > most:
-                raise self.tally.limits._exceeded("depth", self.file, "a key has too many parts")
+                raise self.usage.limits._exceeded("depth", self.file, "a key has too many parts")
         self.charge(_OBJECT_COST + 2 * parts)
         if type(key) not in (str, bytes):  # their hashes are salted
-            self.charge((self.tally.opcodes - before) * self._collisions(key))
+            self.charge((self.usage.opcodes - before) * self._collisions(key))
         return key
 
     def _collisions(self, key: Any) -> int:

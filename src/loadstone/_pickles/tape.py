@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from loadstone._errors import GET_AGAIN, DamagedError
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._storage.base import Source, Window
 from loadstone._storage.decoded import Latin1
 
@@ -15,8 +15,8 @@ _LEAST, _MOST = 1024, 1 << 16
 class Tape:
     """`data[at]` is the next byte. After a jump little is read: more array data may follow."""
 
-    def __init__(self, source: Source, offset: int, tally: Tally) -> None:
-        self.source, self._tally = source, tally
+    def __init__(self, source: Source, offset: int, usage: LimitUsage) -> None:
+        self.source, self._usage = source, usage
         self.data, self.at = b"", 0
         self._base, self._step = offset, _LEAST
 
@@ -38,10 +38,10 @@ class Tape:
         return len(self.data) - (AHEAD if end < self.source.size else 0)
 
     def _hold(self, count: int) -> None:
-        tally = self._tally
-        tally.pickle_bytes += count
-        if tally.pickle_bytes > tally.limits.pickle_bytes:
-            raise tally.limits._exceeded("pickle_bytes", self.source.name, "its pickle is too big")
+        usage = self._usage
+        usage.pickle_bytes += count
+        if usage.pickle_bytes > usage.limits.pickle_bytes:
+            raise usage.limits._exceeded("pickle_bytes", self.source.name, "its pickle is too big")
 
     def take(self, size: int) -> bytes:
         if self.at + size > len(self.data) or size < 0:
@@ -63,7 +63,7 @@ class Tape:
     def window(self, size: int) -> Window:
         """Step over bytes, leaving them in the file."""
         window = Window(self.source, self.offset, size, "an array's data")
-        self._tally.pickle_bytes -= min(size, len(self.data) - self.at)  # read ahead, but not kept
+        self._usage.pickle_bytes -= min(size, len(self.data) - self.at)  # read ahead, but not kept
         if self.at + size <= len(self.data):
             self.at += size
         else:

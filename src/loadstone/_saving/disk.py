@@ -17,6 +17,8 @@ from loadstone._errors import MismatchError, SourceError, UsageError, io_error, 
 from loadstone._formats.writing import Layout
 from loadstone._limits import DEFAULT_LIMITS
 from loadstone._loading.edit import locate_editable
+from loadstone._models.checkpoint import Checkpoint
+from loadstone._models.model import Model, Origin
 from loadstone._saving.documents import make_document
 from loadstone._saving.targets import PathLike, Target, commit, parse_target
 from loadstone._storage.descriptors import Descriptor
@@ -24,7 +26,7 @@ from loadstone._storage.editable import EditableFile
 from loadstone._storage.staging import Staging
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Checkpoint, Contents, Origin
+from loadstone._trees.naming import name_tensors
 from loadstone._trees.plain import Notes
 
 
@@ -35,8 +37,9 @@ class RawTensor(Tensor):
 
     def close(self) -> None:
         """Make the edits durable and release the file. Views of the tensor close with it."""
-        assert isinstance(node_of(self), Stored)
-        node_of(self).source.root.close()
+        node = node_of(self)
+        assert isinstance(node, Stored)
+        node.source.root.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,8 +138,8 @@ def create(
     if place.writer.format != "safetensors":
         raise UsageError(place.label, "create makes safetensors. End the name with .safetensors.")
     planned = {name: Tensor(_Planned(name, spec)) for name, spec in specs.items()}
-    checkpoint = Checkpoint(Contents("memory", planned), Origin())
-    layout = place.writer.plan(make_document(checkpoint, place.writer, Notes(), metadata=metadata))
+    model = Model.in_memory(planned)
+    layout = place.writer.plan(make_document(model, place.writer, Notes(), metadata=metadata))
     return _filling(place, layout, dict(metadata or {}))
 
 
@@ -160,7 +163,15 @@ def _filling(place: Target, layout: Layout, metadata: dict[str, str]) -> Iterato
                     }
                     origin = Origin(place.label, roots=[file])
                     try:
-                        yield Checkpoint(Contents("safetensors", tensors, metadata), origin)
+                        yield Checkpoint(
+                            Model(
+                                format="safetensors",
+                                tree=tensors,
+                                tensors=name_tensors(tensors, DEFAULT_LIMITS),
+                                metadata=metadata,
+                                origin=origin,
+                            )
+                        )
                     except OSError as error:
                         theirs = error
                         raise

@@ -11,35 +11,35 @@ from loadstone._engine.sweep import require_readable
 from loadstone._errors import MismatchError, UsageError
 from loadstone._formats import entry
 from loadstone._formats.writing import Document, Writer
+from loadstone._models.model import Model
 from loadstone._tensors.casts import is_wide_float
 from loadstone._tensors.tensor import Tensor, bare, dtype_of, node_of
 from loadstone._text import some
-from loadstone._trees.checkpoint import Checkpoint, same_tensors
 from loadstone._trees.naming import name_tensors
 from loadstone._trees.plain import FLATTENED, Notes, Simplifier
 from loadstone._trees.rebuild import rebuild
+from loadstone._trees.ties import same_tensors
 
 
-def text_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+def text_metadata(model: Model) -> dict[str, str]:
     """Its metadata as writers take it."""
     return {
         key: value if isinstance(value, str) else json.dumps(value, default=str)
-        for key, value in checkpoint.metadata.items()
+        for key, value in model.metadata.items()
     }
 
 
 def make_document(
-    checkpoint: Checkpoint,
+    model: Model,
     writer: Writer,
     notes: Notes,
     *,
-    keep: Callable[[str], bool] | None = None,
     change: Callable[[Tensor], Tensor] | None = None,
     metadata: Mapping[str, str] | None = None,
     tied: str = "once",
     checksums: bool = False,
 ) -> Document:
-    """`keep` picks leaves by name, and `change` is applied to each tensor."""
+    """`change` is applied to each tensor."""
     if tied not in ("once", "copy"):
         raise UsageError(f"tied is 'once' or 'copy', not {tied!r}.")
     for key, value in (metadata or {}).items():
@@ -48,9 +48,9 @@ def make_document(
                 f"metadata maps text to text, under any name but '{entry.KEY}', and {key!r} does "
                 "not. Convert it with str(), or put it in the tree."
             )
-    limits = checkpoint._origin.limits
-    wanted = {name: tensor for name, tensor in checkpoint.items() if not keep or keep(name)}
-    tree = _plain_tree(checkpoint, wanted, writer, notes, keep)
+    limits = model.limits
+    wanted = model.tensors
+    tree = _plain_tree(model, writer, notes)
     tree = rebuild(tree, lambda tensor: bare(change(tensor) if change else tensor))
     tensors = name_tensors(tree, limits)
     require_readable([(name, node_of(tensor)) for name, tensor in tensors.items()])
@@ -61,23 +61,22 @@ def make_document(
 
 
 def _plain_tree(
-    checkpoint: Checkpoint,
-    wanted: dict[str, Tensor],
+    model: Model,
     writer: Writer,
     notes: Notes,
-    keep: Callable[[str], bool] | None,
 ) -> Any:
-    """As much of the structure as the writer takes, in a tree whose naming gives `wanted`."""
+    """As much of the structure as the writer takes, in a tree whose naming gives the same names."""
+    wanted = model.tensors
     if writer.nests:
-        tree = Simplifier(notes, as_text=writer.as_text, keep=keep)(checkpoint.tree)
-        named = name_tensors(tree, checkpoint._origin.limits)
-        if named == wanted and not any(tensor._attributes for tensor in checkpoint.values()):
+        tree = Simplifier(notes, as_text=writer.as_text)(model.tree)
+        named = name_tensors(tree, model.limits)
+        if named == wanted and not any(tensor._attributes for tensor in wanted.values()):
             return tree
-    extras = {name: value for name, value in checkpoint.extras.items() if not keep or keep(name)}
+    extras = model.extras
     if writer.nests:
         notes.add(FLATTENED)
         return Simplifier(notes, as_text=writer.as_text)({**wanted, **extras})
-    if not isinstance(checkpoint.tree, dict) or not wanted.keys() <= checkpoint.tree.keys():
+    if not isinstance(model.tree, dict) or not wanted.keys() <= model.tree.keys():
         notes.add("The format has no nesting, so tensors were written flat under their names")
     for name in extras:
         notes.add("The format holds only tensors, so these values were left out", name)

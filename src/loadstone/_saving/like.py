@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from loadstone._errors import MismatchError
 from loadstone._formats.writing import Document
+from loadstone._models.checkpoint import Checkpoint, model_of
 from loadstone._text import counted, quoted, some
-from loadstone._trees.checkpoint import Checkpoint
 from loadstone._trees.plain import Notes
 
 
@@ -29,7 +29,7 @@ def require_like(document: Document, reference: Checkpoint, notes: Notes) -> Non
         faults.append(f"In shape, {'; '.join(shapes)}.")
     if faults:
         raise MismatchError(
-            reference._origin.label,
+            model_of(reference).label,
             f"the result would not be like this reference. {' '.join(faults)} Correct the recipe "
             "or the renaming, or name another reference.",
         )

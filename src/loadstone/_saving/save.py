@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from loadstone._models.checkpoint import Checkpoint, model_of
+from loadstone._models.model import Model
 from loadstone._saving.documents import make_document, text_metadata
 from loadstone._saving.publish import Plan, WriteReport
 from loadstone._saving.targets import PathLike, parse_target
-from loadstone._trees.checkpoint import Checkpoint, Contents, Origin
 from loadstone._trees.collect import collect
 from loadstone._trees.plain import Notes
 
@@ -29,12 +30,12 @@ def save(
     """
     place, notes = parse_target(target), Notes()
     if isinstance(tree, Checkpoint):
-        checkpoint = tree
+        model = model_of(tree)
         if metadata is None:
-            metadata = text_metadata(tree) or None
+            metadata = text_metadata(model) or None
     else:
-        checkpoint = Checkpoint(Contents("memory", collect(tree, notes)), Origin())
-    document = make_document(checkpoint, place.writer, notes, metadata=metadata, tied=tied)
+        model = Model.in_memory(collect(tree, notes))
+    document = make_document(model, place.writer, notes, metadata=metadata, tied=tied)
     plan = Plan(document, place, max_shard_size, notes)
     plan.write()
     return plan.report

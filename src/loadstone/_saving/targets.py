@@ -14,7 +14,7 @@ from loadstone._filesets.search import INDEX
 from loadstone._formats import table
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Writer
-from loadstone._limits import DEFAULT_LIMITS, Tally
+from loadstone._limits import DEFAULT_LIMITS, LimitUsage
 from loadstone._storage.folders import LocalFolder
 from loadstone._storage.staging import Staging, link_or_copy
 
@@ -140,6 +140,8 @@ def _listed(target: Target) -> list[str]:
         return []
     names: set[str] = set()
     with contextlib.suppress(LoadstoneError), contextlib.closing(folder.open(target.index)) as root:
-        index = hub_index.parse_index(Input(root, target.index, folder, Tally(DEFAULT_LIMITS), []))
+        index = hub_index.parse_index(
+            Input(root, target.index, folder, LimitUsage(DEFAULT_LIMITS), [])
+        )
         names.update(index["weight_map"].values() if index else ())
     return [target.index, *sorted(n for n in names if re.fullmatch(_shard_pattern(target), n))]

@@ -175,7 +175,7 @@ class Root(Source):
         """Whether a read there is known not to wait."""
         return False
 
-    def settle(self) -> None:
+    def end_read_ahead(self) -> None:
         """The index has been read: from now on, read only what is asked for."""
 
     def require_open(self) -> None:

@@ -10,7 +10,7 @@ import bisect
 import struct
 
 from loadstone._errors import CUT_SHORT, GET_AGAIN, DamagedError, FormatError, warn
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._storage.base import Extent, Source, Window
 from loadstone._storage.checksums import CRC32, Checksum
 from loadstone._storage.decoded import Inflated
@@ -78,14 +78,14 @@ class _Bounds:
 class Archive:
     """The members of a zip, by name, in the order of its directory."""
 
-    def __init__(self, source: Source, tally: Tally) -> None:
-        self.source, self._tally = source, tally
+    def __init__(self, source: Source, usage: LimitUsage) -> None:
+        self.source, self._usage = source, usage
         self.entries: dict[str, _Entry] = {}
         self._hidden: list[_Entry] = []
         self._members: dict[str, Source] = {}
         count, size, offset = self._find_directory()
         source.require(offset, size, "the zip's directory")
-        tally.limits._check("header_bytes", size, source.name, "the size of the zip's directory")
+        usage.limits._check("header_bytes", size, source.name, "the size of the zip's directory")
         starts = self._parse(source.read(offset, size), offset)
         if len(starts) != count and len(starts) & 0xFFFF != count:
             raise self._damaged(f"lists {len(starts):,} members but counts {count:,}")
@@ -171,7 +171,7 @@ class Archive:
                 f"the record {quoted(name)} is {how}. Unzip the file and zip it again plainly.",
             )
         if method == _DEFLATED and size <= 1032 * stored:  # deflate can do no better
-            if error := self._tally.expand(stored, size, self.source.name, quoted(name)):
+            if error := self._usage.expand(stored, size, self.source.name, quoted(name)):
                 raise error
             member = Inflated(_Member(self._bounds, raw_name, header, stored, None), size, checksum)
         elif method == _STORED and size == stored:

@@ -22,12 +22,13 @@ from loadstone._errors import (
 )
 from loadstone._loading.open import open
 from loadstone._loading.verify import verify
+from loadstone._models.checkpoint import Checkpoint
+from loadstone._models.model import Model
 from loadstone._saving.documents import make_document
 from loadstone._saving.publish import Plan
 from loadstone._saving.targets import PathLike, parse_target
 from loadstone._tensors.snapshots import Snapshot
 from loadstone._training.restore import restore
-from loadstone._trees.checkpoint import Checkpoint, Contents, Origin
 from loadstone._trees.collect import collect
 from loadstone._trees.live import Stateless
 from loadstone._trees.plain import Notes
@@ -63,10 +64,8 @@ class Checkpointer(Stateless):
         self.wait()
         target = parse_target(os.path.join(self._folder, f"step-{step:08}.safetensors"))
         snapshot, notes = Snapshot(self._snapshot), Notes()
-        checkpoint = Checkpoint(Contents("memory", collect(state)), Origin())
-        document = make_document(
-            checkpoint, target.writer, notes, change=snapshot.add, checksums=True
-        )
+        model = Model.in_memory(collect(state))
+        document = make_document(model, target.writer, notes, change=snapshot.add, checksums=True)
         plan = Plan(document, target, None, notes)
         snapshot.take()
         self._snapshot = snapshot

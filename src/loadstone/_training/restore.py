@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone._errors import LoadstoneError, MismatchError, warn
-from loadstone._loading.open import SourceLike, open
+from loadstone._loading.open import open
+from loadstone._models.opening import SourceLike
 from loadstone._text import counted, some
 from loadstone._training.restoring.findings import Findings
 from loadstone._training.restoring.saved import Saved

@@ -14,7 +14,7 @@ from loadstone._tensors.resident import Resident
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees import live
-from loadstone._trees.checkpoint import Checkpoint
+from loadstone._trees.contents import HasTree
 from loadstone._trees.naming import SCALARS, join
 from loadstone._trees.opaque import RECORD_PARTS, Opaque
 from loadstone._trees.plain import UNSTORABLE, Notes, is_plain_array
@@ -62,7 +62,7 @@ class Collector:
             return node
         if id(node) in self._made:
             return self._made[id(node)][1]
-        if isinstance(node, Checkpoint):
+        if isinstance(node, HasTree):
             return node.tree
         if framework := framework_of(node):
             if is_plain_array(node):

@@ -37,6 +37,9 @@ class Notes:
     def add(self, change: str, name: str | None = None) -> None:
         self._names.setdefault(change, {}).update({} if name is None else {name: None})
 
+    def pairs(self) -> list[tuple[str, str | None]]:
+        return [(change, n) for change, names in self._names.items() for n in names or [None]]
+
     def sentences(self) -> tuple[str, ...]:
         return tuple(
             f"{change}: {some(names, 5)}." if names else f"{change}."

@@ -13,37 +13,37 @@ from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._filesets.dcp import zstd
 from loadstone._formats.reading import Input
 from loadstone._formats.torch import legacy, zip
-from loadstone._limits import Limits, Tally
+from loadstone._limits import Limits, LimitUsage
 from loadstone._numpy import Array
 from loadstone._storage.base import Source, Window
 from loadstone._storage.folders import Folder
 from loadstone._storage.memory import Memory
 from loadstone._tensors.tensor import Tensor, dtype_of, node_of
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 _WRAPPING = 1 << 20  # far more than the zip adds to a chunk
 
 
-def _open(source: Source, tally: Tally) -> Contents:
-    file = Input(source, "", Folder(source.name), tally, [])
+def _open(source: Source, usage: LimitUsage) -> Contents:
+    file = Input(source, "", Folder(source.name), usage, [])
     contents = zip.read(file) or legacy.read(file)
     if contents is None:
         raise file.damaged("an item is not where the checkpoint's .metadata says it is")
-    tally.opcodes += 16 * len(file.archive.entries) if file.archive else 0  # items may overlap
+    usage.opcodes += 16 * len(file.archive.entries) if file.archive else 0  # items may overlap
     return contents
 
 
-def read_value(stored: Source, tally: Tally, *, compressed: bool) -> Contents:
+def read_value(stored: Source, usage: LimitUsage, *, compressed: bool) -> Contents:
     """An item that is not a tensor, though it may hold some."""
     if compressed:
-        limits, file = tally.limits, stored.name
-        data = zstd.decompress(stored, max(0, limits.pickle_bytes - tally.pickle_bytes))
+        limits, file = usage.limits, stored.name
+        data = zstd.decompress(stored, max(0, limits.pickle_bytes - usage.pickle_bytes))
         if data is None:
             raise limits._exceeded("pickle_bytes", file, "its compressed values are too large")
-        tally.pickle_bytes += len(data)
+        usage.pickle_bytes += len(data)
         verify, stored = stored.root.verify, Memory(bytes(data), file)
         stored.root.verify = verify
-    return _open(stored, tally)
+    return _open(stored, usage)
 
 
 class Chunk(Window):
@@ -67,7 +67,7 @@ class Chunk(Window):
         if self._shelf:
             size = prod(self._shape) * self._dtype.itemsize
             source = zstd.Unpacked(source, 2 * size + _WRAPPING, self._shelf)
-        contents = _open(source, Tally(self._limits))
+        contents = _open(source, LimitUsage(self._limits))
         tensor = contents.tree
         if type(tensor) is not Tensor or (tensor.shape, dtype_of(tensor)) != self._kind():
             raise DamagedError(

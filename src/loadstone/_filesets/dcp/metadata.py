@@ -26,7 +26,7 @@ from loadstone._storage.base import Source, Window
 from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._tensors.tiled import Tiled
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import unique
 from loadstone._trees.opaque import Opaque, attributes
 
@@ -84,7 +84,7 @@ def _other_ranks(file: Input) -> list[tuple[Input, Any]]:
     parts = [
         file.companion(f"__{rank}.metadata") for rank in range(len(ranks)) if rank != int(own[1])
     ]
-    return [(part, unpickle(part.source, 0, file.tally, TORCH)[0]) for part in parts]
+    return [(part, unpickle(part.source, 0, file.usage, TORCH)[0]) for part in parts]
 
 
 class _Metadata:
@@ -92,7 +92,7 @@ class _Metadata:
 
     def __init__(self, file: Input, record: Any) -> None:
         self._file, self._record = file, record
-        self._charge = Builder(file.label, file.tally, TORCH).charge
+        self._charge = Builder(file.label, file.usage, TORCH).charge
         self._places: dict[tuple[str, Shape], Any] = {}
         for index, info in self._get(record, "storage_data", dict).items():
             origin = self._get(index, "offset", tuple, type(None)) or ()
@@ -108,7 +108,7 @@ class _Metadata:
         return state.get(name)
 
     def _shape(self, sizes: Any) -> Shape:
-        return self._file.tally.shape(sizes, self._file.label)
+        return self._file.usage.shape(sizes, self._file.label)
 
     def _place(self, name: str, origin: Shape) -> _Place:
         info = self._places.get((name, origin))
@@ -167,7 +167,7 @@ class _Files:
     """The ranks' files."""
 
     def __init__(self, file: Input, entries: list[_Entry]) -> None:
-        self._file, self._builder = file, Builder(file.label, file.tally, TORCH)
+        self._file, self._builder = file, Builder(file.label, file.usage, TORCH)
         self.records: list[Callable[[], Sequence[Source]]] = []
         self._tables: dict[tuple[str, int], Any] = {}
         self._files = {place.path: file for entry in entries for _, place in entry.chunks.values()}
@@ -199,7 +199,7 @@ class _Files:
     def _value(self, name: str, place: _Place) -> Any:
         self._builder.charge(64)
         stored = self._window(name, place)
-        contents = read_value(stored, self._file.tally, compressed=place.compressed)
+        contents = read_value(stored, self._file.usage, compressed=place.compressed)
         self.records += contents.records
         return contents.tree
 
@@ -226,7 +226,7 @@ class _Files:
         if size == place.length and not place.compressed:  # no room for a zip around it
             return self._from_table(entry.name, shape, dtype, place)
         what = f"a chunk of {quoted(entry.name)}"
-        if error := file.tally.expand(place.length, size, file.label, what):
+        if error := file.usage.expand(place.length, size, file.label, what):
             return Unreadable(shape, dtype, error)
         chunk = Chunk(stored, shape, dtype, file.limits, shelf if place.compressed else None)
         self.records.append(chunk.records)

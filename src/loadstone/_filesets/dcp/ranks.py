@@ -13,7 +13,7 @@ from loadstone._formats.reading import Input
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 SHARD = re.compile(r"shard-([0-9]{5})-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _DATA = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
@@ -70,7 +70,7 @@ def _join_shards(file: Input) -> Contents:
                     type(tensor) is Tensor and len(at) == tensor.ndim
                 ):
                     chunks = parts.setdefault(name, {})
-                    origin = file.tally.shape(at, shard.label)
+                    origin = file.usage.shape(at, shard.label)
                     if origin not in chunks or not chunks[origin].nbytes:
                         chunks[origin] = tensor
                 case _:
@@ -86,6 +86,6 @@ def _places(file: Input, text: Any) -> dict[str, Any]:
 def _whole(file: Input, name: str, chunks: dict[tuple[int, ...], Tensor]) -> Tensor:
     tiles: list[Tile] = [(origin, node_of(tensor)) for origin, tensor in chunks.items()]
     ends = [[at + n for at, n in zip(origin, node.shape, strict=True)] for origin, node in tiles]
-    shape = file.tally.shape([max(axis) for axis in zip(*ends, strict=False)], file.label)
+    shape = file.usage.shape([max(axis) for axis in zip(*ends, strict=False)], file.label)
     node = Tiled(shape, tiles[0][1].dtype, tiles, file.label, f"tensor {quoted(name)}")
     return Tensor(node, next(iter(chunks.values())).encoding)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from loadstone._errors import FormatError
 from loadstone._formats.reading import Input
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 _FORERUNNERS = {b"lmgg": "GGML", b"fmgg": "GGMF", b"tjgg": "GGJT"}
 

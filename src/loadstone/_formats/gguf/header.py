@@ -83,7 +83,7 @@ class Header:
         self.file.source.require(self._base + self._at, count * least, what)
         self._values += count
         self.file.limits._check("names", self._values, self.file.label, "the number of its values")
-        self.file.tally.charge(count * cost, self.file.label, f"{what} is too long")
+        self.file.usage.charge(count * cost, self.file.label, f"{what} is too long")
         self._fill(count * least, what)
 
     def _numbers(self, codes: str) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ class Header:
             if depth:
                 return self._strings(count)
             data = self._bytes("a string in its metadata")
-            return [decode_name(data, self.file.tally, self.file.label)]
+            return [decode_name(data, self.file.usage, self.file.label)]
         if kind != _ARRAY:
             raise self.file.damaged(f"its metadata has a value of the unknown type {kind}")
         self.file.limits._check("depth", depth + 1, self.file.label, "the nesting of its arrays")
@@ -152,4 +152,4 @@ class Header:
         file.source.require(self._base + self._at, 8 * rank, f"the shape of {what}")
         file.limits._check("rank", rank, file.label, f"the rank of {what}")
         *sizes, type_id, offset = self._numbers(f"{rank}QIQ")
-        return Record(name, file.tally.shape(sizes[::-1], file.label, what), type_id, offset)
+        return Record(name, file.usage.shape(sizes[::-1], file.label, what), type_id, offset)

@@ -11,7 +11,7 @@ from loadstone._formats.gguf.tensors import tensors_of
 from loadstone._formats.reading import Input
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 _MIXED = "The parts are from different saves, or misnamed; download them again."

@@ -9,7 +9,7 @@ from loadstone._errors import FormatError
 from loadstone._formats.reading import Input, decode_text
 from loadstone._storage.zip import Archive
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS = "model.weights"

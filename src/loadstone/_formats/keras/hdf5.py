@@ -145,7 +145,7 @@ class _Walker:
             return self._unreadable((), "it is a view of other datasets", dtype or UINT8)
         if handle.shape is None:  # a null dataspace, which holds nothing
             return None
-        shape = file.tally.shape(handle.shape, file.label)
+        shape = file.usage.shape(handle.shape, file.label)
         if plan.get_external_count():
             return self._unreadable(shape, "its values are in another file", dtype or UINT8)
         filters = [plan.get_filter(at)[0] for at in range(plan.get_nfilters())]
@@ -164,7 +164,7 @@ class _Walker:
         if layout == h5py.h5d.CONTIGUOUS and stored and plain:
             order = "big" if handle.dtype.str[0] == ">" else "little"
             return Tensor(Stored(file.source, handle.get_offset(), dtype, shape, byteorder=order))
-        if error := file.tally.expand(stored, size, file.label, "a dataset"):
+        if error := file.usage.expand(stored, size, file.label, "a dataset"):
             return Tensor(Unreadable(shape, dtype, error))
         return Tensor(_Dataset(file.source, path, shape, dtype))
 

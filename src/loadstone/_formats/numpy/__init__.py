@@ -11,7 +11,7 @@ from loadstone._formats.reading import Input
 from loadstone._storage.zip import Archive
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import unique
 
 SUFFIX = ".npy"

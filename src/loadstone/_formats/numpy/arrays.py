@@ -62,8 +62,8 @@ def _tensor(
 
 def hold(file: Input, size: int, what: str) -> None:
     """Count a plain value, which unlike a tensor is kept in memory."""
-    file.tally.pickle_bytes += size
-    if file.tally.pickle_bytes > file.limits.pickle_bytes:
+    file.usage.pickle_bytes += size
+    if file.usage.pickle_bytes > file.limits.pickle_bytes:
         raise file.limits._exceeded("pickle_bytes", file.label, f"{what} is too big a plain value")
 
 
@@ -116,7 +116,7 @@ def _objects(file: Input, source: Source, header: Header) -> tuple[Any, int]:
     from loadstone._formats.pickle import VOCABULARY
     from loadstone._pickles.machine import unpickle
 
-    array, end = unpickle(source, header.size, file.tally, VOCABULARY)
+    array, end = unpickle(source, header.size, file.usage, VOCABULARY)
     if not header.shape:  # what np.save makes of a dict or any other lone object
         if type(array) is Opaque and len(array._elements or ()) == 1:
             return array[0], end

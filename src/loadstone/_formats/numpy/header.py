@@ -58,11 +58,11 @@ def parse(file: Input, source: Source, head: bytes, what: str) -> Header:
                 pass
             case _:
                 raise file.damaged(f"the header of {what} gives no dtype, order and shape")
-    return Header(descr, fortran, file.tally.shape(sizes, file.label, what), size)
+    return Header(descr, fortran, file.usage.shape(sizes, file.label, what), size)
 
 
 def charge(file: Input, opcodes: int) -> None:
-    file.tally.charge(opcodes, file.label, "its array headers are too many or too long")
+    file.usage.charge(opcodes, file.label, "its array headers are too many or too long")
 
 
 def _literal(file: Input, text: str) -> Any:

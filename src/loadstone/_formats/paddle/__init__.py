@@ -13,10 +13,10 @@ from loadstone._engine.views import reshape
 from loadstone._formats.reading import Input
 from loadstone._pickles.containers import CONTAINERS
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import SCALARS
 
 NAME_TABLE, SPLIT_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
@@ -43,11 +43,9 @@ class Marks:
         """A tensor under a plain pickle.dump, which unlike paddle.save records its dtype."""
         match args:
             case (Tensor() as array, str(name), *_) if name in DTYPES:
-                if (
-                    type(node_of(array)) is Stored
-                    and dtype_of(array).itemsize == DTYPES[name].itemsize
-                ):
-                    return self._own(Tensor(_retyped(node_of(array), DTYPES[name])))
+                node = node_of(array)
+                if type(node) is Stored and node.dtype.itemsize == DTYPES[name].itemsize:
+                    return self._own(Tensor(_retyped(node, DTYPES[name])))
         return NotImplemented
 
     def _own(self, array: Tensor) -> Tensor:
@@ -111,7 +109,7 @@ def _join(file: Input, state: dict[Any, Any], name: Any, split: Any, *, adopt: b
             what = f"tensor {quoted(name)}"
         case _:
             raise file.damaged("its table of split parameters makes no sense")
-    shape = file.tally.shape(sizes, file.label, what)
+    shape = file.usage.shape(sizes, file.label, what)
     tiles: list[Tile] = []
     count = 0
     for key in keys:
@@ -121,7 +119,7 @@ def _join(file: Input, state: dict[Any, Any], name: Any, split: Any, *, adopt: b
         tiles.append(((count,), node_of(_adopt(part) if adopt else part)))
         count += len(part)
     whole = Tiled((prod(shape),), tiles[0][1].dtype, tiles, file.label, what)
-    if error := file.tally.expand(file.source.size, whole.nbytes, file.label, what):
+    if error := file.usage.expand(file.source.size, whole.nbytes, file.label, what):
         raise error  # its parts are one array, many times over
     return Tensor(reshape(whole, shape))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from loadstone._formats.reading import Input
 from loadstone._formats.tensorflow import files
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 
 def read(file: Input) -> Contents | None:
@@ -18,7 +18,7 @@ def read(file: Input) -> Contents | None:
     from loadstone._formats.protobuf import Budget
     from loadstone._formats.tensorflow import bundle, sstable, v1
 
-    budget = Budget(file.tally, file.label)
+    budget = Budget(file.usage, file.label)
     blocks = sstable.blocks(file, budget)
     describe = v1.read if v1.starts(blocks[0], budget) else bundle.read
     return describe(file, blocks, budget)

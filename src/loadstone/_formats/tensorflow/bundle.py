@@ -26,10 +26,10 @@ from loadstone._formats.tensorflow.variables import (
     Part,
     about,
 )
-from loadstone._limits import Limits, Tally
+from loadstone._limits import Limits, LimitUsage
 from loadstone._storage.base import Source, Window
 from loadstone._storage.checksums import CRC32C, Checksum
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import unique
 from loadstone._trees.opaque import Opaque
 
@@ -198,9 +198,9 @@ class _Unread:
     order: str
 
     def __call__(self) -> list[Source]:
-        plain, tally = [], Tally(self.limits)
+        plain, usage = [], LimitUsage(self.limits)
         for name, code, shape, source in self.entries:
-            wire = Wire(source, Budget(tally, source.name), about(name))
+            wire = Wire(source, Budget(usage, source.name), about(name))
             if code == VARIANT:
                 _check_variants(wire, prod(shape), self.order)
             elif code == STRING:

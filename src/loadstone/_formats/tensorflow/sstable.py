@@ -46,7 +46,7 @@ class Block(Window):
 
     def wire(self, budget: Budget, *, whole: bool) -> Wire:
         """Its content: `whole` and checked, or else read as it is parsed."""
-        limits = budget.tally.limits
+        limits = budget.usage.limits
         if whole or self.compressed:
             limits._check("header_bytes", self.size, self.name, f"the size of {self.describe()}")
         if self.compressed:

@@ -16,7 +16,7 @@ from loadstone._formats.tensorflow.variables import DTYPES, STRING, Part, about
 from loadstone._formats.varints import Varints
 from loadstone._storage.base import Source, Window
 from loadstone._storage.checksums import CRC32C
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import unique
 
 # The field of a TensorProto that holds each dtype, and the width of its numbers (0: varints).

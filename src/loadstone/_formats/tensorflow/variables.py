@@ -40,7 +40,7 @@ def about(name: str) -> str:
 
 def shape_of(message: Message, name: str) -> Shape:
     sizes = [dim.integer(1) for dim in message.children(2)]
-    return message.wire.budget.tally.shape(sizes, message.wire.source.name, about(name))
+    return message.wire.budget.usage.shape(sizes, message.wire.source.name, about(name))
 
 
 def extents_of(message: Message) -> Extents:

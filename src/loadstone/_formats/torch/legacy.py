@@ -9,13 +9,13 @@ from loadstone._errors import GET_AGAIN, DamagedError, FormatError, warn
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.storages import make_storage, storage_kind, unknown_kind
 from loadstone._formats.torch.vocabulary import VALUES
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._pickles.arrays import data_source
 from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._storage.base import Extent, Source, Window
 from loadstone._tensors.tensor import Tensor, node_of
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -66,19 +66,19 @@ def _is_legacy(head: bytes) -> bool:
     return any(head.startswith(_SPELLINGS, skip) for skip in (0, 2, 11))
 
 
-def _skip_preamble(source: Source, tally: Tally, vocabulary: Vocabulary) -> int:
+def _skip_preamble(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> int:
     """The offset of the main pickle. A plain pickle holds a preamble for each of its storages."""
     if source.read(0, min(len(_PREAMBLE), source.size)) == _PREAMBLE:
         return len(_PREAMBLE)
-    tally.opcodes += _PREAMBLE_COST
-    _, at = unpickle(source, 0, tally, vocabulary)
-    version, at = unpickle(source, at, tally, vocabulary)
+    usage.opcodes += _PREAMBLE_COST
+    _, at = unpickle(source, 0, usage, vocabulary)
+    version, at = unpickle(source, at, usage, vocabulary)
     if type(version) is not int or version != _VERSION:
         raise FormatError(source.name, f"its version of PyTorch's format is unknown. {GET_AGAIN}")
-    return unpickle(source, at, tally, vocabulary)[1]
+    return unpickle(source, at, usage, vocabulary)[1]
 
 
-def _load(source: Source, tally: Tally, vocabulary: Vocabulary) -> Any:
+def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> Any:
     def damaged(what: str) -> DamagedError:
         return DamagedError(source.name, f"{what}. {GET_AGAIN}")
 
@@ -93,7 +93,7 @@ def _load(source: Source, tally: Tally, vocabulary: Vocabulary) -> Any:
                 if known is None:  # without its item size, no later storage can be found
                     raise unknown_kind(source.name, kind)
                 if name in data:  # the memo can name one again in two instructions
-                    tally.opcodes += _STORAGE_COST + len(name) // 64
+                    usage.opcodes += _STORAGE_COST + len(name) // 64
                 else:
                     data[name] = _Data(source, count, known[0].itemsize)
                 storage = make_storage(data[name], kind)
@@ -101,13 +101,13 @@ def _load(source: Source, tally: Tally, vocabulary: Vocabulary) -> Any:
                     case [] | [None]:
                         return storage
                     case [(_, offset, length)]:
-                        tally.opcodes += 4 * _STORAGE_COST
+                        usage.opcodes += 4 * _STORAGE_COST
                         return storage_view(storage, offset, length, source.name)
         raise damaged("a storage is not described as torch describes one")
 
-    at = _skip_preamble(source, tally, vocabulary)
-    tree, at = unpickle(source, at, tally, vocabulary, persistent)
-    keys, at = unpickle(source, at, tally, vocabulary)
+    at = _skip_preamble(source, usage, vocabulary)
+    tree, at = unpickle(source, at, usage, vocabulary, persistent)
+    keys, at = unpickle(source, at, usage, vocabulary)
     if type(keys) is not list or sorted(key for key in keys if type(key) is str) != sorted(data):
         raise damaged("its list of storages does not match its tensors")
     if len(keys) != len(data):
@@ -127,7 +127,7 @@ def _from_bytes(builder: Builder, args: tuple[Any, ...]) -> Any:
     source = data_source(builder, args[0] if len(args) == 1 else None)
     storage = None
     if _is_legacy(source.read(0, min(64, source.size))):
-        storage = _load(source, builder.tally, VALUES)
+        storage = _load(source, builder.usage, VALUES)
     if type(storage) is not Tensor:
         raise builder.damaged("a pickled storage is not one")
     return storage
@@ -140,4 +140,4 @@ TORCH = VALUES | Vocabulary({_FROM_BYTES: _from_bytes}, takes_data=frozenset({_F
 def read(file: Input) -> Contents | None:
     if not _is_legacy(file.head):
         return None
-    return Contents("torch-legacy", _load(file.source, file.tally, TORCH))
+    return Contents("torch-legacy", _load(file.source, file.usage, TORCH))

@@ -68,7 +68,7 @@ class _PerChannel(Elementwise):
 def _packed(builder: Builder, args: tuple[Any, ...], per_byte: int) -> Node:
     """Sizes and strides count the narrow values, but the offset counts bytes."""
     storage, offset, sizes, steps = args[:4]
-    shape = builder.tally.shape(sizes, builder.file)
+    shape = builder.usage.shape(sizes, builder.file)
     if type(steps) not in (tuple, list) or [type(step) for step in steps] != [int] * len(shape):
         raise malformed(builder)
     order = sorted(range(len(shape)), key=lambda axis: -steps[axis])

@@ -14,7 +14,7 @@ from loadstone._pickles.objects import Vocabulary
 from loadstone._storage.base import Source
 from loadstone._storage.zip import Archive
 from loadstone._tensors.tensor import Tensor
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 _NEWEST = 10
@@ -79,7 +79,7 @@ class Records:
                 storages[which] = make_storage(self.source(folder + key[2]), key[1], self.byteorder)
             return storages[which]
 
-        return unpickle(pickle, 0, self.file.tally, vocabulary, persistent)[0]
+        return unpickle(pickle, 0, self.file.usage, vocabulary, persistent)[0]
 
     def contents(self, format_name: str, tree: Any) -> Contents:
         members = partial(self.archive.members, zero_is_none=True)

@@ -14,7 +14,7 @@ from loadstone._formats.torch.tensors import strided
 from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.naming import holds_tensors, unique
 from loadstone._trees.opaque import Opaque
 
@@ -49,7 +49,7 @@ def read(records: Records) -> Contents:
 
 def _contents(records: Records, module: Opaque, constants: dict[int, Any]) -> Contents:
     """Tracing and freezing turn tensors into constants, named here as the code names them."""
-    charge = Builder(records.file.label, records.file.tally, _SCRIPT).charge
+    charge = Builder(records.file.label, records.file.usage, _SCRIPT).charge
     held = {f"c{at}": value for at, value in constants.items() if holds_tensors(value, charge)}
     if held and type(module._state) is dict:
         module._state[unique("CONSTANTS", {}, module._state)] = held
@@ -85,7 +85,7 @@ def read_early(records: Records) -> Contents | None:
 class _Early:
     def __init__(self, records: Records, model: Any) -> None:
         self._records, self._model = records, model
-        self._builder = Builder(records.file.label, records.file.tally, _SCRIPT)
+        self._builder = Builder(records.file.label, records.file.usage, _SCRIPT)
         self._tensors = [self._tensor(entry) for entry in self._field(model, "tensors", list)]
         self._unused = dict(enumerate(self._tensors))
         self._attributes = self._read_attributes() if "attributes.pkl" in records else ()

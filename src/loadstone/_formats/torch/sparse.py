@@ -88,7 +88,7 @@ def _sparse(builder: Builder, args: tuple[Any, ...]) -> Tensor:
             raise malformed(builder)
     if len(parts) not in (2, 3):
         raise malformed(builder)
-    shape = builder.tally.shape(sizes, builder.file)
+    shape = builder.usage.shape(sizes, builder.file)
     *indices, values = (operand(builder, part) for part in parts)
     if any(index.dtype.kind != "i" or not index.dtype.builtin for index in indices):
         raise malformed(builder)
@@ -101,7 +101,7 @@ def _sparse(builder: Builder, args: tuple[Any, ...]) -> Tensor:
         cause = f"loadstone does not know the sparse layout {quoted(layout)}. Upgrade loadstone."
         return Tensor(Unreadable(shape, values.dtype, FormatError(builder.file, cause)), "sparse")
     stored = _stored_bytes(node)
-    if error := builder.tally.expand(stored, node.nbytes, builder.file, "a sparse tensor"):
+    if error := builder.usage.expand(stored, node.nbytes, builder.file, "a sparse tensor"):
         node = Unreadable(shape, values.dtype, error)
     return Tensor(node, layout.replace("_", "-"))
 

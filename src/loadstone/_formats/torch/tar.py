@@ -14,7 +14,7 @@ from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Builder
 from loadstone._storage.base import Source, Window
 from loadstone._tensors.tensor import Tensor
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 _BLOCK = 512
@@ -41,7 +41,7 @@ def read(file: Input) -> Contents | None:
                 return objects[int(key)]
         raise file.damaged("the pickle refers to a tensor that is not in the file")
 
-    return Contents("torch-tar", unpickle(members["pickle"], 0, file.tally, TORCH, persistent)[0])
+    return Contents("torch-tar", unpickle(members["pickle"], 0, file.usage, TORCH, persistent)[0])
 
 
 def _members(file: Input) -> dict[str, Source]:
@@ -84,7 +84,7 @@ class _Table:
         self._file, self._source, self._at = file, source, 0
 
     def value(self) -> Any:
-        value, self._at = unpickle(self._source, self._at, self._file.tally, TORCH)
+        value, self._at = unpickle(self._source, self._at, self._file.usage, TORCH)
         return value
 
     def count(self) -> range:
@@ -125,7 +125,7 @@ def _storages(file: Input, table: _Table) -> dict[int, Tensor]:
 
 
 def _tensors(file: Input, table: _Table, storages: dict[int, Tensor]) -> dict[int, Tensor]:
-    builder, tensors = Builder(file.label, file.tally, TORCH), {}
+    builder, tensors = Builder(file.label, file.usage, TORCH), {}
     for _ in table.count():
         match table.value():
             case (int(key), None | int() as storage, _) if storage is None or storage in storages:

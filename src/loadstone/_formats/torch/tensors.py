@@ -70,7 +70,7 @@ def unknown_dtype(builder: Builder, sizes: Any, name: str) -> Tensor:
         builder.file,
         f"loadstone cannot decode the dtype {quoted(name)}. Leave the tensor out, or upgrade.",
     )
-    return Tensor(Unreadable(builder.tally.shape(sizes, builder.file), UINT8, error), name)
+    return Tensor(Unreadable(builder.usage.shape(sizes, builder.file), UINT8, error), name)
 
 
 def strided(builder: Builder, args: tuple[Any, ...], dtype: DType | None = None) -> Node:
@@ -78,7 +78,7 @@ def strided(builder: Builder, args: tuple[Any, ...], dtype: DType | None = None)
     if len(args) < 4 or type(args[0]) is not Tensor:
         raise malformed(builder)
     storage, offset, steps = node_of(args[0]), args[1], args[3]
-    shape = builder.tally.shape(args[2], builder.file)
+    shape = builder.usage.shape(args[2], builder.file)
     if type(storage) is not Stored or storage.strides:
         if problem := storage.problem():
             return Unreadable(shape, dtype or storage.dtype, problem)
@@ -106,7 +106,7 @@ def strided(builder: Builder, args: tuple[Any, ...], dtype: DType | None = None)
     node = Stored(storage.source, start, dtype, shape, strides, byteorder=storage.byteorder)
     if not dense:
         stored = (last + 1 - offset) * itemsize
-        if error := builder.tally.expand(stored, node.nbytes, builder.file, "a broadcast view"):
+        if error := builder.usage.expand(stored, node.nbytes, builder.file, "a broadcast view"):
             return Unreadable(shape, dtype, error)
     return node
 
@@ -191,7 +191,7 @@ def _meta_tensor(builder: Builder, args: tuple[Any, ...]) -> Tensor:
     error = FormatError(
         builder.file, "it is a meta tensor, saved with a shape and no values. Leave it out."
     )
-    shape = builder.tally.shape(args[1], builder.file)
+    shape = builder.usage.shape(args[1], builder.file)
     return Tensor(Unreadable(shape, DTYPES[name], error), "meta")
 
 

@@ -64,7 +64,7 @@ def _wrapper(builder: Builder, args: tuple[Any, ...]) -> Tensor:
         f"it is a {quoted(_class_name(args[0]))}, saved with a shape and no tensor of values. "
         "Leave it out.",
     )
-    shape = builder.tally.shape(args[2], builder.file)
+    shape = builder.usage.shape(args[2], builder.file)
     return Tensor(Unreadable(shape, DTYPES.get(dtype_name(args[1]), UINT8), error), "wrapper")
 
 

@@ -6,7 +6,7 @@ from loadstone._formats.reading import Input
 from loadstone._formats.torch import script
 from loadstone._formats.torch.records import Records
 from loadstone._storage.zip import Archive
-from loadstone._trees.checkpoint import Contents
+from loadstone._trees.contents import Contents
 
 
 def find_root(archive: Archive, record: str) -> str | None:

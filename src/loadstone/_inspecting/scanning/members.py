@@ -10,7 +10,7 @@ from loadstone._errors import FormatError
 from loadstone._filesets.dcp import zstd
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.legacy import TORCH
-from loadstone._limits import Tally
+from loadstone._limits import LimitUsage
 from loadstone._pickles.machine import unpickle
 from loadstone._storage.base import Source, Window
 from loadstone._storage.memory import Memory
@@ -61,7 +61,7 @@ def tar_members(file: Input) -> list[tuple[str, Source]]:
 
 def distributed_items(file: Input) -> Iterator[Source]:
     """All that a `.metadata` points to, used by a tensor or not. Each goes to torch.load."""
-    record = unpickle(file.source, 0, Tally(file.limits), TORCH)[0]
+    record = unpickle(file.source, 0, LimitUsage(file.limits), TORCH)[0]
     places = (attributes(record) or {}).get("storage_data") if type(record) is Opaque else None
     if type(places) is not dict:
         raise file.damaged("it is not the .metadata that torch writes")

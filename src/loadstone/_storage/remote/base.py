@@ -106,7 +106,7 @@ class RemoteFile(Root):
             buffer[:count] = known[:count]
             offset, buffer = offset + count, buffer[count:]
 
-    def settle(self) -> None:
+    def end_read_ahead(self) -> None:
         self._blocks = None
         self.confirm()
 

@@ -6,8 +6,8 @@ import bisect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from loadstone._models.checkpoint import Checkpoint, model_of
 from loadstone._tensors.tensor import Tensor, node_of
-from loadstone._trees.checkpoint import Checkpoint
 from loadstone._trees.naming import SCALARS, children, join
 
 ABSENT: Any = object()
@@ -22,7 +22,7 @@ class Saved:
 
     def __init__(self, checkpoint: Checkpoint, tensors: Mapping[str, Tensor] | None = None) -> None:
         self.tensors = dict(checkpoint.items() if tensors is None else tensors.items())
-        self.format, self.label = checkpoint.format, checkpoint._origin.label
+        self.format, self.label = checkpoint.format, model_of(checkpoint).label
         self._extras = checkpoint.extras
         self._containers = dict(_containers(checkpoint.tree))
         if tensors is not None:

@@ -1,0 +1,100 @@
+"""The public Checkpoint: a Model, seen as a mapping of tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import Any, Self
+
+from loadstone._errors import MissingNameError
+from loadstone._models.model import Model
+from loadstone._models.subtrees import subtree
+from loadstone._tensors.tensor import Tensor
+from loadstone._text import counted, quoted, suggestion
+from loadstone._trees.contents import HasTree
+from loadstone._trees.ties import tied_names
+
+
+class Checkpoint(Mapping[str, Tensor], HasTree):
+    """The tensors of a checkpoint by name, in file order. `loadstone.open` makes one."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._tensors = model, model.tensors
+
+    @property
+    def format(self) -> str:
+        """The format's name, such as "torch-zip" or "safetensors"."""
+        return self._model.format
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The file's own metadata."""
+        return dict(self._model.metadata)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """A copy of the model's config, or None if it has none."""
+        return copy.deepcopy(self._model.config)
+
+    @property
+    def tree(self) -> Any:
+        """The structure that was saved, with lazy tensors as leaves."""
+        return self._model.tree
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """Every leaf that is not a tensor, by name."""
+        return self._model.extras
+
+    @property
+    def tied(self) -> list[list[str]]:
+        """Groups of names for the very same tensor."""
+        return tied_names(self._tensors)
+
+    def subtree(self, prefix: str) -> Checkpoint:
+        """What lies under a prefix, with the prefix removed. Closing either closes both."""
+        return Checkpoint(subtree(self._model, prefix)) if prefix else self
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors.get(name)
+        if tensor is not None:
+            return tensor
+        hint = suggestion(str(name), self._tensors) or f" {self._model.overview()}"
+        if name in self.extras:
+            hint = " That name is a plain value; look in .extras."
+        raise MissingNameError(self._model.label, f"there is no tensor {quoted(str(name))}.{hint}")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._tensors.get(name, default)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def close(self) -> None:
+        """Release the files. Arrays that were read stay valid; lazy tensors do not."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._model.label!r}: {self.format}, {counted(len(self), 'tensor')}>"
+
+
+def model_of(checkpoint: Checkpoint) -> Model:
+    return checkpoint._model
