@@ -1,0 +1,148 @@
+"""Casts between element types, with the results that torch gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loadstone._dtypes import DTYPES, FLOAT32, DType
+from loadstone._numpy import Array, np
+
+FLOAT16, BFLOAT16 = DTYPES["float16"], DTYPES["bfloat16"]
+STEP = 1 << 16
+"""Values at a time in the NumPy forms: few enough that their several passes stay in the cache."""
+
+# float8_e4m3fn has no infinity, and torch saturates it. From this magnitude that is an overflow.
+_E4M3_LARGEST, _E4M3_OVERFLOWS_AT = 448, 464.00002
+
+
+class Typed(NamedTuple):
+    """An array of a carrier dtype, and the element type that it carries."""
+
+    array: Array
+    dtype: DType
+
+    @classmethod
+    def empty(cls, shape: int | tuple[int, ...], dtype: DType) -> Typed:
+        return cls(np.empty(shape, dtype.carrier), dtype)
+
+    def flat(self) -> Typed:
+        """The values in C order, as one run. It is a view if they are contiguous."""
+        return Typed(np.ascontiguousarray(self.array).reshape(-1), self.dtype)
+
+    def part(self, span: slice) -> Typed:
+        return Typed(self.array[span], self.dtype)
+
+
+class Losses(NamedTuple):
+    """What rounding to a float type did, in counts of values."""
+
+    overflowed: int = 0
+    """They were finite, and too large for the type."""
+    flushed: int = 0
+    """They were not zero, and now are."""
+    nonzero: int = 0
+    """They were not zero before rounding."""
+
+    def plus(self, other: Losses) -> Losses:
+        return Losses(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+
+def steps(count: int) -> Iterator[slice]:
+    return (slice(start, start + STEP) for start in range(0, count, STEP))
+
+
+def cast_into(out: Typed, values: Typed) -> Losses:
+    """Cast between any two dtypes. `out` is C-contiguous, and has as many elements."""
+    out, values = writable(out), values.flat()
+    if out.dtype is values.dtype:
+        out.array[...] = values.array
+        return Losses()
+    losses = Losses()
+    with np.errstate(all="ignore"):
+        for span in steps(out.array.size):
+            wide = widen(values.array[span], values.dtype)
+            if values.dtype.kind == "c" and out.dtype.kind not in "cb":
+                wide = wide.real
+            losses = losses.plus(narrow(out.part(span), wide))
+    return losses
+
+
+def to_float32(values: Typed) -> Array:
+    """The values as float32, in the same shape. It is the same array if they already are."""
+    if values.dtype is FLOAT32:
+        return values.array
+    out = Typed.empty(values.array.shape, FLOAT32)
+    cast_into(out, values)
+    return out.array
+
+
+def writable(out: Typed) -> Typed:
+    """A flat view of an output."""
+    if not out.array.flags.c_contiguous:
+        raise ValueError("an output must be C-contiguous")
+    return Typed(out.array.reshape(-1), out.dtype)
+
+
+def widen(values: Array, dtype: DType) -> Array:
+    """The same values in a dtype that NumPy has."""
+    if dtype.builtin:
+        return values
+    if dtype is BFLOAT16:
+        wide: Array = np.left_shift(values, 16, dtype=np.uint32)
+        return wide.view(np.float32)
+    if dtype.kind == "c":
+        return np.ascontiguousarray(values).view(np.float16).astype(np.float32).view(np.complex64)
+    return values.view(dtype.numpy).astype(np.float32 if dtype.kind == "f" else np.int8)
+
+
+def narrow(out: Typed, values: Array) -> Losses:
+    """The NumPy form of rounding: from a flat array of any dtype that NumPy has."""
+    result, dtype = out
+    given = values
+    if dtype.kind == "f" and dtype.itemsize < 4:
+        values = values.astype(np.float32, copy=False)  # torch rounds twice from wider types
+    if dtype.builtin:
+        np.copyto(result, values, casting="unsafe")
+    elif dtype is BFLOAT16:
+        _round_to_bfloat16(result, values)
+    elif dtype.kind == "c":
+        result.view(np.float16)[...] = np.ascontiguousarray(values, np.complex64).view(np.float32)
+    else:
+        if dtype.name == "float8_e4m3fn":
+            values = np.clip(values, -_E4M3_LARGEST, _E4M3_LARGEST)
+        np.copyto(result.view(dtype.numpy), values, casting="unsafe")
+    return _losses(given, out) if dtype.kind == "f" else Losses()
+
+
+def store(out: Typed, values: Array) -> Losses:
+    """Round the float32 result of arithmetic, which this may change.
+
+    Which NaN an operation gives depends on the processor, so every NaN becomes the same one.
+    """
+    values[np.isnan(values)] = np.nan
+    return narrow(out, values)
+
+
+def _round_to_bfloat16(out: Array, values: Array) -> None:
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    np.right_shift(rounded, 16, out=out, casting="unsafe")
+    out[np.isnan(values)] = 0x7FC0  # rounding could carry a NaN over into infinity or zero
+
+
+def _losses(before: Array, result: Typed) -> Losses:
+    after = widen(*result)
+    if result.dtype.name == "float8_e4m3fn":
+        too_large = np.abs(before.astype(np.float64)) >= _E4M3_OVERFLOWS_AT
+    else:
+        too_large = ~np.isfinite(after)
+    nonzero = before != 0
+    return Losses(
+        overflowed=int(np.count_nonzero(too_large & np.isfinite(before))),
+        flushed=int(np.count_nonzero(nonzero & (after == 0))),
+        nonzero=int(np.count_nonzero(nonzero)),
+    )
