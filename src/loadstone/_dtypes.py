@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 from loadstone._errors import FormatError, UsageError
+from loadstone._lazy import cached_property
 from loadstone._numpy import np
 from loadstone._text import quoted, suggestion
 

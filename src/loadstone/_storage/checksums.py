@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-_LONG = 2 << 20  # more than the pieces in which an index is summed, so listing loads no library
+_CASTAGNOLI = 0x82F63B78  # the polynomial of CRC-32C, bit-reflected
 
 
 class Crc(NamedTuple):
@@ -29,33 +28,6 @@ class Checksum(NamedTuple):
     """Header bytes at the start: a read of all that follows them counts as covering the whole."""
 
 
-def _crc32(data: Any, value: int) -> int:
-    if len(data) >= _LONG and (wide := _libdeflate()):
-        view = memoryview(data)
-        if not view.readonly:  # ctypes gives the address of no other
-            return wide(view, value)
-    return zlib_ng.crc32(data, value)
-
-
-@cache
-def _libdeflate() -> Callable[[memoryview, int], int] | None:
-    """A CRC-32 with 256-bit multiplies, where there is one: zlib-ng's are half as wide.
-
-    The package's own wrapper holds the GIL, so this calls the C function that it exports.
-    """
-    import ctypes
-
-    try:
-        library = ctypes.CDLL(importlib.import_module("deflate._deflate").__file__)
-        function = library.libdeflate_crc32
-    except (ImportError, OSError, AttributeError):
-        return None
-    function.argtypes = ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t
-    function.restype = ctypes.c_uint32
-    first_byte, address = ctypes.c_char.from_buffer, ctypes.addressof
-    return lambda view, value: function(value, address(first_byte(view)), view.nbytes)
-
-
 def _crc32c(data: Any, value: int) -> int:
     import crc32c  # slow to import, and only TensorFlow uses it
 
@@ -68,7 +40,7 @@ def _multiply(a: int, b: int) -> int:
     for bit in range(31, -1, -1):
         if a >> bit & 1:
             product ^= b
-        b = b >> 1 ^ (0x82F63B78 if b & 1 else 0)
+        b = b >> 1 ^ (_CASTAGNOLI if b & 1 else 0)
     return product
 
 
@@ -85,7 +57,7 @@ def _combine_crc32c(first: int, second: int, length: int) -> int:
     return _multiply(first, _shift(length)) ^ second
 
 
-CRC32 = Crc("CRC-32", _crc32, zlib_ng.crc32_combine)
+CRC32 = Crc("CRC-32", zlib_ng.crc32, zlib_ng.crc32_combine)
 CRC32C = Crc("CRC-32C", _crc32c, _combine_crc32c)
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from loadstone._errors import SourceError, io_error
 from loadstone._storage.base import Root
 from loadstone._storage.checksums import Crc
-from loadstone._storage.descriptors import Descriptor, Slot
+from loadstone._storage.descriptors import CachedDescriptor, Descriptor
 from loadstone._storage.direct import LEAST_FILE, LEAST_READ, Direct, is_cached
 
 _STEP = 2 << 20  # one huge page, which is still in the processor's cache when it is summed
@@ -21,30 +22,41 @@ def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def _map_privately(number: int, size: int) -> mmap.mmap:
+    """A copy-on-write map. Linux refuses one larger than memory, unless told to reserve none."""
+    if sys.platform != "linux":
+        return mmap.mmap(number, size, access=mmap.ACCESS_COPY)
+    # Python names the flag only from 3.13. Its value depends on the processor.
+    usual = 0x40 if os.uname().machine.startswith(("ppc", "sparc")) else 0x4000
+    no_reserve = getattr(mmap, "MAP_NORESERVE", usual)
+    return mmap.mmap(number, size, flags=mmap.MAP_PRIVATE | no_reserve)
+
+
 class File(Root):
     """Reads give the bytes that the file had when it was opened, or an error."""
 
     def __init__(self, path: str) -> None:
-        self.path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
-        self._slot, self._direct = Slot(), Direct()
+        self._cached, self._direct = CachedDescriptor(), Direct()
         try:
+            # Absolute, because the file may be opened again after a chdir.
+            self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
             # Asked first, because opening a pipe would wait for a writer.
-            if not stat.S_ISREG(os.stat(path).st_mode):
+            if not stat.S_ISREG(os.stat(self.path).st_mode):
                 raise SourceError(
                     path, "this is not a regular file. Save its content to one and open that."
                 )
-            descriptor = Descriptor(path)
+            descriptor = Descriptor(self.path)
             self._stamp = stamp_of(os.fstat(descriptor.number))
         except OSError as error:
             raise io_error(path, "open it", error) from error
         super().__init__(path, self._stamp[1])
-        self._slot.put(descriptor)
+        self._cached.keep(descriptor)
 
     def _descriptor(self) -> Descriptor:
-        descriptor = self._slot.descriptor
+        descriptor = self._cached.descriptor
         if descriptor is None:
             descriptor = Descriptor(self.path)
-            self._slot.put(descriptor)
+            self._cached.keep(descriptor)
         return descriptor
 
     def _require_unchanged(self, descriptor: Descriptor, complete: bool = True) -> None:
@@ -92,7 +104,7 @@ class File(Root):
         return self._direct if run >= LEAST_READ and self.size >= LEAST_FILE else None
 
     def is_cached(self, offset: int) -> bool:
-        descriptor = self._slot.descriptor
+        descriptor = self._cached.descriptor
         return descriptor is not None and is_cached(descriptor, offset)
 
     def map(self) -> mmap.mmap | None:
@@ -100,13 +112,13 @@ class File(Root):
         try:
             descriptor = self._descriptor()
             self._require_unchanged(descriptor)
-            return mmap.mmap(descriptor.number, self.size, access=mmap.ACCESS_COPY)
+            return _map_privately(descriptor.number, self.size)
         except (OSError, ValueError):  # not every file system can map; reading still works
             return None
 
     def close(self) -> None:
         super().close()
-        self._slot.descriptor = None
+        self._cached.drop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_slot": Slot(), "_direct": Direct()}
+        return {**super().__getstate__(), "_cached": CachedDescriptor(), "_direct": Direct()}
