@@ -22,8 +22,8 @@ _PACKED = {
     b"\x04\x22\x4d\x18": "LZ4",
 }
 
-_SOURCE = "Open the checkpoint that it was made from."
-_PADDLE = (
+OPEN_THE_SOURCE = "Open the checkpoint that it was made from."
+PADDLE_EXPORT = (
     "a Paddle inference export",
     "Load it with paddle.jit.load, and save its state_dict() with paddle.save.",
 )
@@ -35,16 +35,16 @@ _JOBLIB = (
     "a joblib dump",
     "If you trust it, load it with joblib.load, and write the result with loadstone.save.",
 )
-_GRAPH = ("a TensorFlow GraphDef (a frozen graph)", _SOURCE)
+_GRAPH = ("a TensorFlow GraphDef (a frozen graph)", OPEN_THE_SOURCE)
 _LENGTH = rb"[\x80-\xff]{0,4}[\0-\x7f]"
 
 # How a file starts; what it then is, and the remedy.
 _SIGNATURES = {
-    rb"....TFL3": ("a TensorFlow Lite (TFLite, LiteRT) model", _SOURCE),
-    rb"....(ET\d\d|FT\d\d)": ("an ExecuTorch program", _SOURCE),
-    rb"....PTMF": ("a PyTorch Mobile flatbuffer", _SOURCE),
+    rb"....TFL3": ("a TensorFlow Lite (TFLite, LiteRT) model", OPEN_THE_SOURCE),
+    rb"....(ET\d\d|FT\d\d)": ("an ExecuTorch program", OPEN_THE_SOURCE),
+    rb"....PTMF": ("a PyTorch Mobile flatbuffer", OPEN_THE_SOURCE),
     rb"....ORTM": ("an ONNX Runtime (.ort) model", "Open the .onnx file that it was made from."),
-    rb"[pf]trt": ("a TensorRT engine", _SOURCE),
+    rb"[pf]trt": ("a TensorRT engine", OPEN_THE_SOURCE),
     rb"\x04\0\0\0\x01\0\0\0.\0\0\0(V \d|torch\.|nn\.)|\x03\0\0\0\x01\0\0\0..\0\0[\1-\5]\0\0\0": (
         "a Lua Torch (.t7) file",
         "Read it with the torchfile package, and write the arrays with loadstone.save.",
@@ -59,9 +59,9 @@ _SIGNATURES = {
     ),
     rb"\x0c\xdb\x3a\x2a": _ORBAX,
     rb"ZF0x": _JOBLIB,
-    rb"\0{16}.\0\0\0\x08.\x10": _PADDLE,
-    rb"\n" + _LENGTH + rb"\x08\0\x10\xff{9}\x01": _PADDLE,
-    rb'\s*\{\s*"base_code"\s*:\s*\{\s*"magic"\s*:\s*"pir"': _PADDLE,
+    rb"\0{16}.\0\0\0\x08.\x10": PADDLE_EXPORT,
+    rb"\n" + _LENGTH + rb"\x08\0\x10\xff{9}\x01": PADDLE_EXPORT,
+    rb'\s*\{\s*"base_code"\s*:\s*\{\s*"magic"\s*:\s*"pir"': PADDLE_EXPORT,
     rb"\n" + _LENGTH + rb"\n.[\w./-]+\x12.(Placeholder|Const|NoOp|Var)": _GRAPH,
 }
 
@@ -79,10 +79,10 @@ _RECORDS = {
 
 # Formats with no signature. The name is asked only once no reader has taken the content.
 _SUFFIXES = {
-    **dict.fromkeys((".pdmodel", ".pdiparams"), _PADDLE),
+    **dict.fromkeys((".pdmodel", ".pdiparams"), PADDLE_EXPORT),
     ".joblib": _JOBLIB,
     ".caffemodel": ("a Caffe model", "Convert it to ONNX, and open that."),
-    ".mlmodel": ("a Core ML model", _SOURCE),
+    ".mlmodel": ("a Core ML model", OPEN_THE_SOURCE),
     ".weights": ("a Darknet weights file", "Convert it to ONNX with its .cfg file, and open that."),
 }
 _ORBAX_FILES = {
@@ -99,7 +99,7 @@ def explain(file: Input) -> LoadstoneError:
     if not file.head:
         return DamagedError(file.label, "the file is empty. Download or copy it again.")
     if known := _unsupported(file):
-        return _refusal(file.label, *known)
+        return refusal(file.label, *known)
     if cause := _text(file) or _container(file):
         return FormatError(file.label, cause)
     if len(file.head) < 16:
@@ -110,7 +110,7 @@ def explain(file: Input) -> LoadstoneError:
         )
     for suffix, known in _SUFFIXES.items():
         if file.name.lower().endswith(suffix):
-            return _refusal(file.label, *known)
+            return refusal(file.label, *known)
     return FormatError(
         file.label,
         f"this is not a checkpoint in any format that loadstone reads (it starts with the bytes "
@@ -121,15 +121,15 @@ def explain(file: Input) -> LoadstoneError:
 def explain_folder(folder: Folder, names: list[str]) -> LoadstoneError | None:
     """What a folder with no checkpoint that can be read is, if that can be told."""
     if "__model__" in names or any(name.endswith((".pdmodel", ".pdiparams")) for name in names):
-        return _refusal(folder.label, *_PADDLE)
+        return refusal(folder.label, *PADDLE_EXPORT)
     if "Manifest.json" in names and "Data" in names:
-        return _refusal(folder.label, "a Core ML package", _SOURCE)
+        return refusal(folder.label, "a Core ML package", OPEN_THE_SOURCE)
     if not _ORBAX_FILES.isdisjoint(names):
-        return _refusal(folder.label, *_ORBAX)
+        return refusal(folder.label, *_ORBAX)
     steps = [name for name in names if re.fullmatch(r"(\w+_)?\d+|default|params|state", name)]
     for child in filter(None, map(folder.child, steps[:_MOST_SUBFOLDERS])):
         if not _ORBAX_FILES.isdisjoint(child.names()):
-            return _refusal(folder.label, *_ORBAX)
+            return refusal(folder.label, *_ORBAX)
     return None
 
 
@@ -145,7 +145,7 @@ def is_joblib(file: Input) -> bool:
     return any(module.endswith("joblib.numpy_pickle") for module, _ in file.usage.imports)
 
 
-def _refusal(label: str, what: str, remedy: str) -> FormatError:
+def refusal(label: str, what: str, remedy: str) -> FormatError:
     return FormatError(label, f"this is {what}, which loadstone does not read. {remedy}")
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from functools import cached_property
 from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError, FormatError, MissingFileError
+from loadstone._lazy import cached_property
 from loadstone._limits import LimitUsage
 from loadstone._storage.base import Root, Source
 from loadstone._storage.folders import Folder
@@ -15,6 +15,10 @@ from loadstone._storage.zip import END, LOCAL, Archive
 from loadstone._text import quoted
 
 _HEAD = 1024
+_SHARD_COUNT = re.compile(r"-of-([0-9]{1,9})\.")
+_HEADERS_IN_INDEX = 4  # some four million names, and still under 1 GiB to read and refuse
+_TENSOR_KEYS = ('"dtype":', '"shape":', '"data_offsets":')
+_VALUES_IN_TENSOR = 5  # of the 7 or more that its entry in a safetensors header counts as
 
 
 class Input:
@@ -54,10 +58,20 @@ class Input:
         """All of a file that a person may have edited."""
         return decode_text(self.header(0, self.source.size, what))
 
+    def index_text(self, what: str) -> str:
+        """All of an index of shards. It repeats their names, so each adds to its limit."""
+        shards = _SHARD_COUNT.search(decode_text(self.head))
+        parts = max(1, min(int(shards[1]), _HEADERS_IN_INDEX)) if shards else 1
+        if self.source.size > parts * self.limits.header_bytes:
+            return self.text(what)  # which refuses it
+        return decode_text(self.source.read(0, self.source.size))
+
     def json(self, text: str, what: str) -> Any:
         """Parse JSON. Each value takes many times the bytes that spell it, so they are counted."""
         if len(text) > self.limits.names:
             values = text.count("[") + text.count("{") + (text.count(",") + text.count(":")) // 2
+            if values > self.limits.names:
+                values -= _VALUES_IN_TENSOR * min(map(text.count, _TENSOR_KEYS))
             self.limits._check("names", values, self.label, f"the number of values in {what}")
         try:
             return json.loads(text)

@@ -31,6 +31,9 @@ WRITERS = {
     ".pt": "torch.writer",
     ".pth": "torch.writer",
     ".bin": "torch.writer",
+    ".ckpt": "torch.writer",
+    ".pth.tar": "torch.writer",
+    ".pt.tar": "torch.writer",
     ".npz": "numpy.writer",
     ".pdparams": "paddle.writer",
 }

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cached_property
 from typing import Any, TypeGuard
 
 from loadstone._dtypes import as_dtype
 from loadstone._errors import MismatchError, UsageError
+from loadstone._lazy import cached_property
 from loadstone._tensors.combine import concatenate
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
