@@ -214,7 +214,7 @@ def test_parts_that_do_not_belong(tmp_path):
         (built([(b"k", 9, struct.pack("<IQ", 8, 2**40))]), "an array"),
         (built([(b"k", 8, struct.pack("<Q", 2**64 - 1))]), "impossible"),
         (built([(b"k", 13, b"x")]), "unknown type 13"),
-        (built([(b"k", 0, b"x")] * 2), "'k' twice"),
+        (built([(b"k", 0, b"x"), (b"k", 0, b"y")]), "'k' twice, with different values"),
         (built([(b"k", 9, struct.pack("<IQ", 9, 1) * 5000)]), "limit depth"),
         (built([(b"general.alignment", 4, bytes(4))]), "power of two"),
         (built([(b"split.count", 8, text(b"2"))]), "no sense"),

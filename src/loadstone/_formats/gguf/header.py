@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 
 from loadstone._engine.boxes import Shape
 from loadstone._errors import FormatError
+from loadstone._formats.gguf.metadata import (
+    ARRAY,
+    NUMBER_CODES,
+    STRING,
+    ArrayType,
+    Metadata,
+    Value,
+    encode_pairs,
+)
 from loadstone._formats.reading import Input, decode_name
 from loadstone._text import quoted
 
 MAGIC = b"GGUF"
-_STRING, _ARRAY = 8, 9
-_NUMBERS = {**dict(enumerate("BbHhIif?")), 10: "Q", 11: "q", 12: "d"}  # as struct spells them
 _LEAST_PAIR, _LEAST_RECORD, _LEAST_ARRAY = 13, 24, 12  # bytes
 _FIRST_BLOCK = 8192
 # In opcodes, by the time that a pair or an array takes, and a tensor.
@@ -39,15 +46,9 @@ class Header:
         self._check_version(*self._numbers("I"))
         tensors, pairs = self._numbers("QQ")
         self._expect(pairs, _LEAST_PAIR, "its metadata", _VALUE_COST)
-        self.metadata: dict[str, Any] = {}
+        self.metadata = Metadata()
         for _ in range(pairs):
-            key = self._name("a metadata key")
-            if key in self.metadata:
-                raise file.damaged(f"it has the metadata key {quoted(key)} twice")
-            try:
-                (self.metadata[key],) = self._items(self._numbers("I")[0], 1, 0)
-            except RecursionError as error:
-                raise file.damaged(f"the metadata {quoted(key)} nests without end") from error
+            self._pair()
         self._expect(tensors, _LEAST_RECORD, "its list of tensors", _RECORD_COST)
         self.records = [self._record() for _ in range(tensors)]
         self.end = self._base + self._at
@@ -106,24 +107,46 @@ class Header:
         except UnicodeDecodeError as error:
             raise self.file.damaged(f"{what} is not UTF-8") from error
 
-    def _items(self, kind: int, count: int, depth: int) -> list[Any]:
-        if kind in _NUMBERS:
-            return list(self._numbers(f"{count}{_NUMBERS[kind]}"))
-        if kind == _STRING:
-            if depth:
-                return self._strings(count)
+    def _pair(self) -> None:
+        file, key = self.file, self._name("a metadata key")
+        (kind,) = self._numbers("I")
+        if kind == STRING:
             data = self._bytes("a string in its metadata")
-            return [decode_name(data, self.file.usage, self.file.label)]
-        if kind != _ARRAY:
+            plain = decode_name(data, file.usage, file.label)
+            value = Value(kind, data.decode("utf-8", "surrogateescape"))
+        else:
+            try:
+                value = self._array(1) if kind == ARRAY else Value(kind, self._items(kind, 1)[0])
+            except RecursionError as error:
+                raise file.damaged(f"the metadata {quoted(key)} nests without end") from error
+            plain = value.data
+        # Some writers repeat a key. Comparing encodings takes a NaN to be equal to itself.
+        earlier = self.metadata.stored.setdefault(key, value)
+        if earlier is not value and encode_pairs({key: earlier}) != encode_pairs({key: value}):
+            raise FormatError(
+                file.label,
+                f"it has the metadata key {quoted(key)} twice, with different values, so its "
+                "meaning is unclear. Write the file again with one of them.",
+            )
+        self.metadata[key] = plain
+
+    def _array(self, depth: int) -> Value:
+        self.file.limits._check("depth", depth, self.file.label, "the nesting of its arrays")
+        kind, count = self._numbers("IQ")
+        least = {STRING: 8, ARRAY: _LEAST_ARRAY}.get(kind, 1)
+        self._expect(count, least, "an array in its metadata", _VALUE_COST * (kind == ARRAY))
+        if kind != ARRAY:
+            return Value(ArrayType(kind), self._items(kind, count))
+        arrays = [self._array(depth + 1) for _ in range(count)]
+        nested: Any = tuple(array.type for array in arrays)
+        return Value(ArrayType(kind, nested), [array.data for array in arrays])
+
+    def _items(self, kind: int, count: int) -> list[Any]:
+        if kind == STRING:
+            return self._strings(count)
+        if kind not in NUMBER_CODES:
             raise self.file.damaged(f"its metadata has a value of the unknown type {kind}")
-        self.file.limits._check("depth", depth + 1, self.file.label, "the nesting of its arrays")
-        arrays = []
-        for _ in range(count):
-            inner, length = self._numbers("IQ")
-            least = {_STRING: 8, _ARRAY: _LEAST_ARRAY}.get(inner, 1)
-            self._expect(length, least, "an array in its metadata", _VALUE_COST * (inner == _ARRAY))
-            arrays.append(self._items(inner, length, depth + 1))
-        return arrays
+        return list(self._numbers(f"{count}{NUMBER_CODES[kind]}"))
 
     def _strings(self, count: int) -> list[str]:
         """A tokenizer has hundreds of thousands, so this loop calls none of our own code."""

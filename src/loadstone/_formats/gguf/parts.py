@@ -7,13 +7,13 @@ import re
 from loadstone._engine.threads import run_all
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.gguf.header import MAGIC, Header
+from loadstone._formats.gguf.metadata import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS
 from loadstone._formats.gguf.tensors import tensors_of
 from loadstone._formats.reading import Input
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees.contents import Contents
 
-_NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 _MIXED = "The parts are from different saves, or misnamed; download them again."
 
 
@@ -25,22 +25,22 @@ def read_model(file: Input) -> Contents:
             if name in tensors:
                 raise part.file.damaged(f"there are two tensors called {quoted(name)}")
             tensors[name] = tensor
-    if len(parts) > 1 and any(
-        p.metadata.get(_TENSORS, len(tensors)) != len(tensors) for p in parts
-    ):
+    stated = [part.metadata.get(SPLIT_TENSORS, len(tensors)) for part in parts]
+    if len(parts) > 1 and any(count != len(tensors) for count in stated):
         raise DamagedError(
-            file.label, f"its parts hold {len(tensors):,} tensors, not as {_TENSORS} says. {_MIXED}"
+            file.label,
+            f"its parts hold {len(tensors):,} tensors, not as {SPLIT_TENSORS} says. {_MIXED}",
         )
-    return Contents("gguf", tensors, parts[0].metadata)
+    return Contents("gguf", tensors, parts[0].metadata, layout="gguf")
 
 
 def _place(header: Header) -> tuple[int, int]:
     """Which part this is, from 0, and of how many."""
-    number, count = header.metadata.get(_NUMBER, 0), header.metadata.get(_COUNT, 1)
+    number, count = header.metadata.get(SPLIT_NUMBER, 0), header.metadata.get(SPLIT_COUNT, 1)
     if count in (0, 1):  # merging the parts leaves a count of 0
         return 0, 1
     if type(number) is not int or type(count) is not int or not 0 <= number < count < 1 << 16:
-        raise header.file.damaged(f"its {_NUMBER} and {_COUNT} make no sense")
+        raise header.file.damaged(f"its {SPLIT_NUMBER} and {SPLIT_COUNT} make no sense")
     return number, count
 
 
