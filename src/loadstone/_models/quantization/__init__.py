@@ -1,0 +1,1 @@
+"""Quantisation schemes: which tensors form a group, and the weight that each group stands for."""

@@ -1,0 +1,156 @@
+"""From a model's quantised groups to the weights that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loadstone._dtypes import DTYPES, DType
+from loadstone._engine import views
+from loadstone._engine.sweep import read_all
+from loadstone._errors import DamagedError, FormatError
+from loadstone._models.model import Model
+from loadstone._models.quantization.groups import Group, Layer, Scheme, is_narrow
+from loadstone._models.quantization.settings import Settings, read_settings
+from loadstone._models.quantization.table import SCHEMES, find_groups, scheme_named
+from loadstone._numpy import Array
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._text import quoted, some
+
+_MODEL_DTYPES = ("bfloat16", "float16", "float32")
+_HEADER_BYTES = 4096  # bitsandbytes' JSON, the longest, has under 200
+
+# These quantise activations and the attention cache as the model runs. No weight depends on them.
+_RUNTIME_SCALES = tuple(
+    f"{what}_{field}"
+    for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for field in ("scale", "zero_point", "global_scale", "scale_ub")
+)
+_OF_A_LAYER = ("input", "output", "activation")
+_WITH_RUNTIME_SCALES = ("compressed-tensors", "fp8", "modelopt")
+# What is left with one of these in its name, in a quantised layer, changes what the layer computes.
+_TELLTALES = ("scale", "zero", "quant", "_idx", "weight_")
+
+# transformers' Conv1D is a linear layer stored as [in, out].
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_LAYERS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight")
+
+
+def is_conv1d(model: Model, name: str) -> bool:
+    """Whether a weight is one that GPT-2 and its kin store transposed."""
+    return (
+        name.endswith(_CONV1D_LAYERS) and (model.config or {}).get("model_type") in _CONV1D_MODELS
+    )
+
+
+@dataclass
+class Weights:
+    """What dequantising a model comes to."""
+
+    settings: Settings
+    decoded: list[tuple[Group, Tensor]] = field(default_factory=list)
+    runtime_scales: list[str] = field(default_factory=list)
+
+
+def decode_weights(model: Model) -> Weights:
+    """Every quantised weight, lazily. Whatever is not understood is refused by name."""
+    settings = read_settings(model)
+    named = scheme_named(settings.method)
+    if settings.method is not None and named is None:
+        known = ", ".join(scheme.name for scheme in SCHEMES[:-1])
+        raise FormatError(
+            settings.file,
+            f"the model is quantised by {quoted(settings.method or 'a method with no name')}, "
+            f"which cannot be dequantised. Use the library that wrote it. These can be: {known}.",
+        )
+    found = find_groups(model.tensors, settings.method)
+    weights = Weights(settings)
+    if not found and named is None:
+        return weights
+    groups = [group for _, group in found]
+    members = {name for group in groups for name in group.members.values()}
+    others = [name for name in model.tensors if name not in members]
+    dtype, headers = _model_dtype(model, others), _read_headers(model, groups)
+    for scheme, group in found:
+        header, is_first = headers.get(group.name), not weights.decoded
+        layer = Layer(group, model.tensors, settings, dtype, model.label, header, is_first)
+        weights.decoded.append((group, _decode(model, scheme, named, layer)))
+    modules = {group.name.rpartition(".")[0] for group in groups}
+    weights.runtime_scales = list(_runtime_scales(others, modules, named))
+    dropped = set(weights.runtime_scales)
+    _refuse_strays(model, [name for name in others if name not in dropped], modules, named)
+    return weights
+
+
+def _decode(model: Model, scheme: Scheme, named: Scheme | None, layer: Layer) -> Tensor:
+    name, members = layer.group
+    if named and scheme is not named and scheme is not SCHEMES[-1]:
+        raise FormatError(
+            layer.settings.file,
+            f"it says {named.name}, but {some(members.values())} are laid out as {scheme.name}. "
+            "Check that the config belongs to these weights.",
+        )
+    if name in model.tensors and name not in members.values():
+        raise DamagedError(
+            model.label, f"{quoted(name)} is there both plain and quantised. Remove one of the two."
+        )
+    node, encoding = scheme.decode(layer)
+    if scheme.is_linear and len(node.shape) == 2 and is_conv1d(model, name):
+        node = views.transpose(node, (1, 0))
+    return Tensor(node, encoding)
+
+
+def _model_dtype(model: Model, plain: list[str]) -> DType:
+    """What the config says, or else the dtype of the first matrix that is not quantised."""
+    config = model.config or {}
+    for part in config, config.get("text_config"):
+        for key in "dtype", "torch_dtype":
+            if isinstance(part, dict) and part.get(key) in _MODEL_DTYPES:
+                return DTYPES[part[key]]
+    dtypes = (dtype_of(model.tensors[name]) for name in plain if model.tensors[name].ndim > 1)
+    return next((dtype for dtype in dtypes if dtype.name in _MODEL_DTYPES), DTYPES["bfloat16"])
+
+
+def _read_headers(model: Model, groups: list[Group]) -> dict[str, Array]:
+    """All in one sweep, so that neighbours share a read."""
+    names = {group.name: group.members["header"] for group in groups if "header" in group.members}
+    reads = [(name, node_of(model.tensors[name])) for name in names.values()]
+    for name, node in reads:
+        if node.nbytes > _HEADER_BYTES:
+            raise DamagedError(
+                model.label,
+                f"{quoted(name)} has {node.nbytes:,} bytes, far too many for the description of a "
+                "quantised weight. Get the model again.",
+            )
+    return dict(zip(names, read_all(reads), strict=True)) if reads else {}
+
+
+def _runtime_scales(names: list[str], modules: set[str], named: Scheme | None) -> Iterator[str]:
+    anywhere = named is not None and named.name in _WITH_RUNTIME_SCALES
+    for name in names:
+        if name.endswith(_RUNTIME_SCALES):
+            module, _, leaf = name.rpartition(".")
+            of_layer = module in modules and any(part in leaf for part in _OF_A_LAYER)
+            if of_layer or (anywhere and leaf in _RUNTIME_SCALES):
+                yield name
+
+
+def _refuse_strays(model: Model, names: list[str], modules: set[str], named: Scheme | None) -> None:
+    """Refuse what would otherwise stay quantised in a model that no longer says so."""
+    for name in names:
+        module, _, leaf = name.rpartition(".")
+        tensor = model.tensors[name]
+        if module in modules and module:
+            is_stray = leaf != "weight" and any(part in leaf for part in _TELLTALES)
+        else:
+            # AWQ divides some activations by `scales`, which no ordinary model would apply.
+            is_stray = named is not None and named.name in ("awq", "gptq") and leaf == "scales"
+        if leaf == "weight" and (named or model.part_of):
+            is_stray = is_narrow(tensor) and tensor.ndim > 1
+        if is_stray:
+            raise FormatError(
+                model.label,
+                f"{quoted(name)} belongs to a quantised layer, but its companions are missing or "
+                "of a kind that cannot be dequantised. Open the whole folder, not one shard, or "
+                "use the library that wrote it.",
+            )
