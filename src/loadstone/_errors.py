@@ -9,6 +9,7 @@ import warnings
 from contextvars import ContextVar
 from typing import Any
 
+from loadstone._secrets import hide_secrets
 from loadstone._text import printable
 
 GET_AGAIN = "The file is damaged; download or copy it again."
@@ -21,6 +22,8 @@ class LoadstoneError(Exception):
     def __init__(self, file: str | None, cause: str | None = None) -> None:
         if cause is None:
             file, cause = None, file or ""
+        # Any argument may be a URL by mistake, so every message is cleaned.
+        file, cause = file and hide_secrets(str(file)), hide_secrets(cause)
         self._file, self._cause = file, cause
         Exception.__init__(self, printable(f"{file}: {cause}" if file else cause))
 
@@ -60,7 +63,7 @@ class MissingFileError(SourceError, FileNotFoundError):
 
     def __init__(self, file: str | None, cause: str | None = None) -> None:
         SourceError.__init__(self, file, cause)
-        self.errno, self.filename = errno.ENOENT, file
+        self.errno, self.filename = errno.ENOENT, self._file
 
 
 class MissingNameError(MismatchError, KeyError):
@@ -107,4 +110,4 @@ def warn(message: str) -> None:
     package, frame, level = os.path.dirname(__file__), sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(printable(message), UserWarning, stacklevel=level)
+    warnings.warn(printable(hide_secrets(message)), UserWarning, stacklevel=level)

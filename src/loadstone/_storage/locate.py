@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from loadstone._errors import UsageError
+from loadstone._secrets import hide_secrets, public
 from loadstone._storage.base import Root
 from loadstone._storage.folders import Folder, LocalFolder
 from loadstone._storage.memory import Memory, Stream
@@ -31,10 +32,19 @@ def local_path(url: str) -> str | None:
 def label_of(source: str | os.PathLike[str]) -> str:
     """A path or URL as messages may show it: without a password or a query."""
     if not is_url(source):
-        return os.fsdecode(source)
-    from loadstone._storage.remote.secrets import public
-
+        return hide_secrets(os.fsdecode(source))
     return public(str(source))
+
+
+def url_hint(path: str) -> str:
+    """For a path that does not exist: a sentence, after a space, on the URL that it may mean."""
+    from loadstone._storage.remote.hub_urls import repository_of_name
+
+    if re.match(r"[A-Za-z][\w+.-]+:/(?!/)", path):  # pathlib leaves one slash of the two
+        url = public(path.replace(":/", "://", 1))
+        return f" If you mean the URL {url}, pass it as a string, with both slashes."
+    url = repository_of_name(path)
+    return f" If you mean the Hugging Face Hub, write {url}" if url else ""
 
 
 def locate(source: Any) -> tuple[Folder, str, Root | None]:
@@ -42,9 +52,12 @@ def locate(source: Any) -> tuple[Folder, str, Root | None]:
     if is_url(source):
         if (local := local_path(source)) is not None:
             return locate(local)
-        from loadstone._storage.remote.schemes import locate_url
+        from loadstone._storage.remote.records import FetchRecord
+        from loadstone._storage.remote.schemes import canonical, locate_or_copy
 
-        return *locate_url(source), None
+        url = canonical(source)
+        found = locate_or_copy(url, FetchRecord(url).find())
+        return (*found, None) if isinstance(found, tuple) else locate(found)
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(os.fsdecode(source))
         if not path or "\0" in path:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from loadstone._errors import SourceError
 from loadstone._storage.base import Root
 from loadstone._storage.folders import Folder
-from loadstone._storage.remote.blocks import Blocks
-from loadstone._storage.remote.link import Link
-from loadstone._storage.remote.retries import Patience, TransientError
+from loadstone._storage.remote.bodies import Receive
+from loadstone._storage.remote.parallel import for_each
+from loadstone._storage.remote.read_ahead import ReadAhead
+from loadstone._storage.remote.retries import RetryPolicy, TransientError
+from loadstone._storage.remote.session import Session
 
-Chunks = Generator[bytes, None, None]
+PINNED = "pinned"
+"""The version of a file whose URL can never come to mean other bytes."""
 
-# A download passes on what it has in small steps. Threads that fill memory take long ones, or most
-# of their time goes to handing the GIL around.
-_STEP, _LONG_STEP = 256 << 10, 4 << 20
-_HEADWAY = 1 << 20  # a reply that brought this much before it broke earns a new set of tries
+_STEP = 1 << 20  # what is lost of a reply that breaks off
+_HEADWAY = 256 << 10  # a reply that brought this much before it broke earns a new set of tries
 # For the rows of one slice. `Root.gap` stays small: it also joins neighbouring tensors, and a
 # worker that wants half of each would read the other halves.
 _ROW_GAP, _ROW_SPAN, _ROW_THREADS = 128 << 10, 2 << 20, 4
@@ -33,18 +34,24 @@ class RemoteFile(Root):
     threads = 16
     sized = True
     """Whether `size` is known. If not, the file can only be streamed to its end."""
+    ranged = True
+    """Whether a part can be had without all that comes before it."""
+    encoded = False
+    """Whether it is sent compressed."""
 
-    def __init__(self, label: str, size: int, link: Link[Any], version: str | None) -> None:
+    def __init__(self, label: str, size: int, session: Session[Any], version: str | None) -> None:
         super().__init__(label, size)
         self.version = version
         """Changes when the content does. None if the server gives nothing that would."""
-        self.link, self._user = link, os.urandom(8)
-        self._blocks: Blocks | None = Blocks(size)
+        self.session, self._user = session, os.urandom(8)
+        self._read_ahead: ReadAhead | None = ReadAhead(size)
         self._unconfirmed = False
 
-    def request(self, start: int, end: int | None, step: int) -> Chunks:
-        """One try at a range, in chunks of about `step`; it may stop early. Sets `_unconfirmed`
-        unless the reply itself shows that the file is unchanged."""
+    def request(self, start: int, end: int | None) -> contextlib.AbstractContextManager[Receive]:
+        """One try at a range; its body may stop early.
+
+        Sets `_unconfirmed` unless the reply itself shows that the file is unchanged.
+        """
         raise NotImplementedError
 
     def unchanged(self) -> bool:
@@ -56,58 +63,73 @@ class RemoteFile(Root):
             self.label, "the file was changed or removed while it was open. Open it again."
         )
 
-    def confirm(self) -> None:
-        """Raise unless all that has been read came from the file that was opened."""
-        if self._unconfirmed and not Patience(self.label).run(self.unchanged):
+    def require_unchanged(self) -> None:
+        if not RetryPolicy(self.label).run(self.unchanged):
             raise self.changed()
 
-    def stream(self, start: int, end: int | None, step: int = _STEP) -> Chunks:
-        """A range, or all the rest of an unsized file, carrying on where a reply breaks off."""
-        patience = Patience(self.label)
+    def confirm(self) -> None:
+        """Raise unless all that has been read came from the file that was opened."""
+        if self._unconfirmed:
+            self.require_unchanged()
+
+    def remember_head(self, head: bytes) -> None:
+        """Keep the first bytes, which came with the request that opened the file."""
+        if head and self._read_ahead:
+            self._read_ahead.add(0, memoryview(head))
+
+    def transfer(
+        self, start: int, end: int | None, buffer_at: Callable[[int], memoryview]
+    ) -> Generator[memoryview, None, None]:
+        """Yield a range, or the rest of an unsized file, carrying on where a reply breaks off.
+
+        `buffer_at` says where the bytes from an offset on are to go.
+        """
+        retries = RetryPolicy(self.label)
         while end is None or start < end:
             self.require_open()
             began = start
             try:
-                with contextlib.closing(self.request(start, end, step)) as chunks:
-                    for chunk in chunks:
-                        start += len(chunk)
-                        yield chunk
+                with self.request(start, end) as receive:
+                    while start != end:
+                        buffer = buffer_at(start)[: None if end is None else end - start]
+                        count = receive(buffer)
+                        if not count:
+                            break
+                        start += count
+                        yield buffer[:count]
                 if end is None:
                     return
                 if start == began:
                     raise TransientError("the reply was empty")
             except TransientError as fault:
                 if start - began >= _HEADWAY:
-                    patience = Patience(self.label)
-                patience.wait(fault)
+                    retries = RetryPolicy(self.label)
+                retries.wait(fault)
 
-    def _transfer(self, offset: int, buffer: memoryview) -> None:
-        at = 0
-        with contextlib.closing(self.stream(offset, offset + len(buffer), _LONG_STEP)) as chunks:
-            for chunk in chunks:
-                buffer[at : at + len(chunk)] = chunk
-                at += len(chunk)
+    def _fill(self, offset: int, buffer: memoryview) -> None:
+        for _ in self.transfer(offset, offset + len(buffer), lambda at: buffer[at - offset :][:_STEP]):
+            pass
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
-        blocks = self._blocks
-        if blocks is None:
-            self._transfer(offset, buffer)
+        read_ahead = self._read_ahead
+        if read_ahead is None:
+            self._fill(offset, buffer)
             self.confirm()
             return
         while buffer:
-            known = blocks.at(offset)
+            known = read_ahead.at(offset)
             if known is None:
-                start, end = blocks.plan(offset, offset + len(buffer))
+                start, end = read_ahead.plan(offset, offset + len(buffer))
                 block = memoryview(bytearray(end - start))
-                self._transfer(start, block)
-                blocks.add(start, block)
+                self._fill(start, block)
+                read_ahead.add(start, block)
                 known = block[offset - start :]
             count = min(len(known), len(buffer))
             buffer[:count] = known[:count]
             offset, buffer = offset + count, buffer[count:]
 
     def end_read_ahead(self) -> None:
-        self._blocks = None
+        self._read_ahead = None
         self.confirm()
 
     def read_all(self) -> bytes:
@@ -126,7 +148,8 @@ class RemoteFile(Root):
             if not near or offset + run - offsets[firsts[-1]] > _ROW_SPAN:
                 firsts.append(index)
 
-        def read(first: int, last: int) -> None:
+        def read(group: tuple[int, int]) -> None:
+            first, last = group
             start, out = offsets[first], buffer[first * run : last * run]
             if last - first == 1:
                 self.read_into(start, out)
@@ -136,43 +159,46 @@ class RemoteFile(Root):
             for index, offset in enumerate(offsets[first:last]):
                 out[index * run : (index + 1) * run] = span[offset - start : offset - start + run]
 
-        if len(firsts) == 1:
-            read(0, len(offsets))
-            return
-        with ThreadPoolExecutor(_ROW_THREADS, "loadstone") as pool:
-            list(pool.map(read, firsts, [*firsts[1:], len(offsets)]))
+        for_each(read, itertools.pairwise([*firsts, len(offsets)]), _ROW_THREADS)
 
     def claim(self) -> None:
-        """Keep the link up until this file is closed."""
-        self.link.users.add(self._user)
+        """Keep the session up until this file is closed."""
+        self.session.users.add(self._user)
 
     def close(self) -> None:
         super().close()
-        self._blocks = None
-        self.link.users.discard(self._user)
-        self.link.release()
+        self._read_ahead = None
+        self.session.users.discard(self._user)
+        self.session.release()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_blocks": None}
+        return {**super().__getstate__(), "_read_ahead": None}
 
 
 class RemoteFolder(Folder):
-    def __init__(self, label: str, identity: str, link: Link[Any]) -> None:
+    def __init__(self, label: str, identity: str, session: Session[Any]) -> None:
         super().__init__(label)
         self.identity = identity
         """Tells it from every other folder. It may hold secrets."""
-        self.link = link
+        self.session = session
 
     def describe(self, name: str) -> str:
         return f"{self.label.rstrip('/')}/{name}"
+
+    def child(self, name: str) -> RemoteFolder | None:
+        raise NotImplementedError
 
     def cached(self, name: str) -> str | None:
         """The path of the file, if another tool has downloaded it."""
         return None
 
+    def content_id(self, name: str) -> str | None:
+        """What the file has in common with each other of the same bytes, if the server tells."""
+        return None
+
     def stream(self, name: str) -> Root:
         """The file, to read from front to back: a RemoteFile, or a File if it is here already."""
-        return self.open(name)
+        raise NotImplementedError
 
     def close(self) -> None:
-        self.link.release()
+        self.session.release()

@@ -1,183 +1,170 @@
-"""The download cache.
-
-    files/<folder>/<name>   whole files, side by side as on the server
-    work/<file>.part        a download under way or broken off
-    work/<file>.json        the versions of those two
-    work/<file>.lock        held by the process that downloads
-
-<folder> and <file> are hashes, so no password or signature is written to disk.
-"""
+"""The cached copy of one remote file."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import os
-import re
-import sys
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from loadstone._errors import DamagedError, LoadstoneError, io_error
-from loadstone._progress import progress_bar
+from loadstone._errors import warn
+from loadstone._lazy import cached_property
 from loadstone._storage.base import Root
-from loadstone._storage.descriptors import Descriptor
 from loadstone._storage.file import File
-from loadstone._storage.remote.base import RemoteFile, RemoteFolder
-from loadstone._storage.staging import link_or_copy, sync_folder, try_lock
+from loadstone._storage.remote.base import PINNED, RemoteFile
+from loadstone._storage.remote.cache_paths import (
+    cache_root,
+    digest,
+    note_path,
+    read_note,
+    safe_path,
+    write_note,
+    writing_to,
+)
+from loadstone._storage.remote.downloads import (
+    download,
+    partial_file,
+    require_sha256,
+    sha256_of,
+    taking_turns,
+)
+from loadstone._storage.staging import link_or_copy, sync_folder
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("LOADSTONE_CACHE"):
-        return Path(os.path.abspath(os.path.expanduser(chosen)))
-    if sys.platform == "win32":
-        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
-    elif sys.platform == "darwin":
-        base = "~/Library/Caches"
-    else:
-        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.abspath(os.path.expanduser(base)), "loadstone")
+class CacheEntry:
+    """A copy's receipt is an empty file, named for the version and for the copy's size and time.
 
+    It is written first and vouches for no other copy, so writers cannot mislabel each other's.
+    """
 
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    def __init__(self, place: Path) -> None:
+        self.place = place
+        """Below the cache's `files`."""
 
+    @classmethod
+    def of(cls, folder_identity: str, name: str) -> CacheEntry:
+        return cls(digest(folder_identity) / safe_path(name))
 
-def _safe(part: str) -> str:
-    """A name from a server, as one that stays in its folder and that every disk can hold."""
-    safe = re.sub(r'[\\:*?"<>|\0-\x1f\ud800-\udfff]', "_", part)
-    if safe == part and part.strip(". ") and len(part.encode()) <= 240:
-        return part
-    return f"{_hash(part)}-{safe[-40:]}".rstrip(". ")
+    @cached_property
+    def root(self) -> Path:
+        return cache_root()
 
+    @property
+    def path(self) -> Path:
+        return self.root / "files" / self.place
 
-def sha256_of(path: str | os.PathLike[str]) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    @property
+    def _work(self) -> Path:
+        return self.root / "work" / digest(str(self.place))
 
+    def _receipt(self, version: str, copy: Path) -> Path:
+        status = copy.stat()
+        return self._work / f"{version}-{status.st_size}-{status.st_mtime_ns}.receipt"
 
-def require_sha256(label: str, found: str, wanted: str) -> None:
-    if found != wanted:
-        raise DamagedError(
-            label, f"its SHA-256 is {found}, but should be {wanted}. Check the source and the sum."
-        )
+    def has_receipt(self) -> bool:
+        return any(self._work.glob("*.receipt"))
 
-
-class Slot:
-    """The working files of one download, and a note that is replaced atomically."""
-
-    def __init__(self, key: str) -> None:
-        self.root = cache_folder()
-        self._stem = self.root / "work" / _hash(key)
-        self.part = self._stem.with_suffix(".part")
-
-    def read(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            if isinstance(note := json.loads(self._stem.with_suffix(".json").read_bytes()), dict):
-                return note
-        return {}
-
-    def write(self, **note: Any) -> None:
-        draft = self._stem.with_suffix(".draft")
-        draft.write_text(json.dumps(note))
-        os.replace(draft, self._stem.with_suffix(".json"))
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Wait for any other holder. The system frees the lock of a process that is killed."""
+    def holds(self, version: str) -> bool:
+        """Whether the copy is whole, and of that version."""
         try:
-            self._stem.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.closing(Descriptor(f"{self._stem}.lock", "a")) as lock:
-                while (held := try_lock(lock)) is False:
-                    time.sleep(0.05)
-                if held is None:  # no locks on this disk, so share no partial file
-                    self.part = self._stem.with_suffix(f".{os.urandom(8).hex()}.part")
-                yield
-        except OSError as error:
-            if isinstance(error, LoadstoneError):
-                raise
-            raise io_error(str(self.root), "write to the cache (LOADSTONE_CACHE)", error) from error
+            if self._receipt(version, self.path).exists():
+                return True
+            # Release 0.1 kept a note in place of a receipt.
+            noted = read_note(note_path(self.root, str(self.place))).get("whole")
+            return noted == [version, self.path.stat().st_size] and not self.has_receipt()
+        except OSError:
+            return False
 
+    def update(
+        self,
+        file: Root,
+        *,
+        sha256: str | None = None,
+        refresh: bool = False,
+        progress: bool = False,
+        content_id: str | None = None,
+    ) -> str:
+        """Download the file unless the copy is known to be the same. Returns the copy's version."""
+        stated = file.version if isinstance(file, RemoteFile) else PINNED
+        if stated and isinstance(file, RemoteFile) and file.encoded:
+            stated += " decoded"
+        version = digest(stated) if stated else sha256
 
-class Cache:
-    """The local copy of one remote folder."""
+        def is_current() -> bool:
+            if refresh or not version or not self.holds(version):
+                return False
+            return not sha256 or sha256_of(self.path) == sha256
 
-    def __init__(self, folder: RemoteFolder, *, progress: bool) -> None:
-        self.folder = cache_folder() / "files" / _hash(folder.identity)
-        self._progress = progress
+        with writing_to(self.root):
+            if version and is_current():
+                return version
+            self._work.mkdir(parents=True, exist_ok=True)
+            with taking_turns(self._work):
+                if version and is_current():  # another process was first
+                    return version
+                with partial_file(self._work, version) as part:
+                    twin = None if refresh or sha256 else self._twin(content_id)
+                    found = _fill(part, twin or file, sha256, summed=not version, progress=progress)
+                    # Where the server shows no version, the content stands for one.
+                    version = version or found
+                    if not is_current():  # or another node was, and readers may have its copy open
+                        self._commit(part, version)
+            if content_id:
+                note = {"place": str(self.place), "version": version}
+                write_note(note_path(self.root, f"content {content_id}"), note)
+        return version
 
-    def path(self, name: str) -> Path:
-        return self.folder.joinpath(*map(_safe, name.split("/")))
+    def _twin(self, content_id: str | None) -> Path | None:
+        """A copy of the same bytes that came from another commit."""
+        note = read_note(note_path(self.root, f"content {content_id}")) if content_id else {}
+        other = CacheEntry(Path(note.get("place", "")))
+        return other.path if note and other.holds(note.get("version", "")) else None
 
-    def keep(
-        self, name: str, file: Root, *, sha256: str | None = None, refresh: bool = False
-    ) -> File:
-        """The copy of a file, downloaded unless it is known to be of this version."""
-        path = self.path(name)
-        slot = Slot(str(path.relative_to(self.folder.parent)))
-        version = file.version if isinstance(file, RemoteFile) else "pinned"
-        version = version and _hash(version)
-        with slot.locked():
-            note = slot.read()
-            whole = path.is_file() and note.get("whole") == [version, path.stat().st_size]
-            if refresh or not (whole and version) or (sha256 and sha256_of(path) != sha256):
-                if note.get("part") != version or not (version or sha256):
-                    slot.part.unlink(missing_ok=True)
-                slot.write(whole=note.get("whole"), part=version)
-                self._fill(slot.part, file, sha256)
-                slot.write()
-                path.parent.mkdir(parents=True, exist_ok=True)
-                os.replace(slot.part, path)
-                sync_folder(str(path.parent))
-                slot.write(whole=[version, path.stat().st_size])
-            copy = File(str(path))
-        copy.label = file.label
+    def _commit(self, part: Path, version: str) -> None:
+        receipt = self._receipt(version, part)
+        for other in self._work.glob("*.receipt"):
+            if not other.name.startswith(version):  # on a coarse clock, it might fit the new copy
+                other.unlink(missing_ok=True)
+        receipt.touch()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(part, self.path)
+        sync_folder(str(self.path.parent))
+
+    def open(self, label: str) -> File:
+        copy = File(str(self.path))
+        copy.label = label
         return copy
 
-    def _fill(self, part: Path, file: Root, sha256: str | None) -> None:
-        if isinstance(file, File):  # in the Hub's cache already
-            part.unlink(missing_ok=True)
-            link_or_copy(file.path, str(part))
-            found = sha256_of(part) if sha256 else ""
-        else:
-            assert isinstance(file, RemoteFile)
-            resumed = part.exists()
-            found = self._download(part, file, summed=bool(sha256))
-            if resumed and sha256 and found != sha256:  # the fault may lie in the earlier part
-                part.unlink()
-                found = self._download(part, file, summed=True)
-        if sha256 and found != sha256:
-            part.unlink()
-            require_sha256(file.label, found, sha256)
 
-    def _download(self, part: Path, file: RemoteFile, *, summed: bool) -> str:
-        """Append what is missing, and return the SHA-256 of the whole if it is wanted."""
-        size = file.size if file.sized else None
-        # Shards open on several threads, whose bars would overwrite one another.
-        shown = self._progress and threading.current_thread() is threading.main_thread()
-        with (
-            open(part, "a+b") as out,
-            progress_bar(shown, file.label.rpartition("/")[2], size) as advance,
-        ):
-            if size is None or out.seek(0, os.SEEK_END) > size:
-                out.truncate(0)
-            out.seek(0)
-            digest = hashlib.file_digest(out, "sha256") if summed else hashlib.sha256()
-            have = out.seek(0, os.SEEK_END)
-            if advance:
-                advance(have)
-            with contextlib.closing(file.stream(have, size)) as chunks:
-                for chunk in chunks:
-                    out.write(chunk)
-                    out.flush()
-                    if summed:
-                        digest.update(chunk)
-                    if advance:
-                        advance(len(chunk))
-            file.confirm()
-            os.fsync(out.fileno())
-        return digest.hexdigest()
+def _fill(
+    part: Path, source: Root | Path, sha256: str | None, *, summed: bool, progress: bool
+) -> str:
+    """Make the part whole. Returns its SHA-256 if one is to be checked, or `summed` asks for it."""
+    if isinstance(source, RemoteFile):
+        resumed = part.exists()
+        found = download(part, source, summed=summed or bool(sha256), progress=progress)
+        if resumed and sha256 and found != sha256:  # the fault may lie in the earlier part
+            part.unlink()
+            found = download(part, source, summed=True, progress=progress)
+    else:
+        part.unlink(missing_ok=True)
+        link_or_copy(source.path if isinstance(source, File) else str(source), str(part))
+        found = sha256_of(part) if sha256 else ""
+    if sha256 and found != sha256:
+        part.unlink()
+        require_sha256(source.label if isinstance(source, Root) else str(source), found, sha256)
+    return found
+
+
+def copy_for_reading(entry: CacheEntry, file: RemoteFile) -> File:
+    """A local stand-in for a file that cannot be read in parts."""
+    if not file.encoded and not file.session.warned:
+        file.session.warned = True
+        warn(
+            f"{file.label}: the server does not serve byte ranges, so whole files are fetched "
+            "into the cache."
+        )
+    version = entry.update(file, progress=True)
+    copy = entry.open(file.label)
+    if not entry.holds(version):  # another process has brought a newer one
+        copy.close()
+        raise file.changed()
+    return copy

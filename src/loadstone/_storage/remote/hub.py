@@ -1,116 +1,118 @@
-"""Repositories on the Hugging Face Hub.
-
-huggingface_hub supplies the endpoint, the token, the URLs and its cache. The requests are ours,
-because its client outlives a checkpoint and its errors quote signed links.
-"""
+"""Repositories on the Hugging Face Hub, as folders."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from huggingface_hub import constants, get_token, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from loadstone._errors import MissingFileError, SourceError, UsageError, warn
+from loadstone._errors import MissingFileError, UsageError, warn
+from loadstone._lazy import cached_property
+from loadstone._secrets import public
 from loadstone._storage.base import Root
 from loadstone._storage.file import File
-from loadstone._storage.folders import Folder
-from loadstone._storage.remote.http import Client, Reply, is_valid
-from loadstone._storage.remote.retries import TRIES, Patience, UnreachableError
-from loadstone._storage.remote.secrets import public
-from loadstone._storage.remote.web import FOLDER_MARKS, WebFolder, resolve
+from loadstone._storage.remote.base import RemoteFolder
+from loadstone._storage.remote.http import Client
+from loadstone._storage.remote.hub_api import HubClient, Repo, find_commit, list_tree
+from loadstone._storage.remote.hub_cache import Snapshot, find_snapshot
+from loadstone._storage.remote.hub_urls import REVISION
+from loadstone._storage.remote.retries import (
+    NoAccessError,
+    OfflineError,
+    RetryPolicy,
+    UnreachableError,
+    giving_up_early,
+)
+from loadstone._storage.remote.web import FOLDER_MARKS, WebFolder
 
 _URL = re.compile(
     r"(?:(?P<kind>model|dataset|space)s/)?(?P<id>[^/@]+(?:/[^/@]+)?)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
+    rf"(?:@(?P<revision>{REVISION}))?(?:/(?P<path>.*))?"
 )
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_MOST_LISTING = 256 << 20
-_SIGN_IN = "set HF_TOKEN or run `hf auth login`"
+_NOT_CACHED = (
+    "it is not in the Hugging Face cache, and the Hub is offline or does not serve it. Check the "
+    "network, HF_HUB_OFFLINE and HF_TOKEN."
+)
 
 
-class _Repo(NamedTuple):
-    kind: str
-    id: str
-    revision: str
+class _Commit:
+    """The files of a repository at one commit. With `offline`, nothing is asked of the Hub."""
 
-    def url(self, path: str) -> str:
-        return hf_hub_url(self.id, path, repo_type=self.kind, revision=self.revision)
+    def __init__(
+        self, client: Client, repo: Repo, label: str, known: frozenset[str], *, offline: bool
+    ) -> None:
+        self.client, self.repo, self.label = client, repo, label
+        self.known, self.offline = known, offline
 
+    @cached_property
+    def files(self) -> dict[str, str | None] | None:
+        """All of them, with the ids of their content. None if they cannot be listed.
 
-class _HubClient(Client):
-    def __init__(self) -> None:
-        if not is_valid(constants.ENDPOINT):
-            raise UsageError("HF_ENDPOINT is not a web address. Correct or unset it.")
-        super().__init__(constants.ENDPOINT)
-        self.timeout = max(self.timeout, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        Those that come with the commit are not enough: the Hub cuts that list short.
+        """
+        tree = None if self.offline else list_tree(self.client, self.repo, self.label)
+        return {**dict.fromkeys(self.known), **(tree or {})} or None
 
-    def credentials(self) -> Mapping[str, str]:
-        # Asked for each time, so that the token is never in a pickle.
-        # `build_hf_headers` would do, but for a telemetry request on that client.
-        token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
-        return {"Authorization": f"Bearer {token}"} if token else super().credentials()
-
-    def refusal(self, label: str, reply: Reply) -> SourceError:
-        code = reply.headers.get("X-Error-Code")
-        if code == "RevisionNotFound":
-            return MissingFileError(
-                label, "there is no such branch, tag or commit. Check its name."
-            )
-        if code == "GatedRepo":
-            return SourceError(
-                label, f"the repository is gated. Ask for access on its page, and {_SIGN_IN}."
-            )
-        if code == "RepoNotFound" or reply.status == 401:
-            return MissingFileError(
-                label,
-                "there is no such repository, or it is private or the token is not valid. Check "
-                f"its name, and {_SIGN_IN}.",
-            )
-        return super().refusal(label, reply)
+    @cached_property
+    def folders(self) -> dict[str, set[str]]:
+        """The names directly inside each folder, by its path with a slash at the end."""
+        folders: dict[str, set[str]] = {}
+        for file in self.files or ():
+            parts = file.split("/")
+            if not {"", ".", ".."} & set(parts) and "\\" not in file:
+                parent = ""
+                for part in parts:
+                    folders.setdefault(parent, set()).add(part)
+                    parent += f"{part}/"
+        return folders
 
 
 class HubFolder(WebFolder):
-    """A folder at one commit. `files` are all the repository's, or None if it cannot be listed."""
+    """A folder at one commit."""
 
     pinned = True
 
-    def __init__(
-        self, client: Client, repo: _Repo, files: frozenset[str] | None, label: str, path: str = ""
-    ) -> None:
-        super().__init__(client, repo.url(f"{path}_").removesuffix("_"), "", label)
-        self._repo, self._files, self._path = repo, files, path
+    def __init__(self, commit: _Commit, label: str, path: str = "") -> None:
+        super().__init__(commit.client, commit.repo.url(f"{path}_").removesuffix("_"), "", label)
+        self._commit, self._path = commit, path
 
     def has(self, name: str) -> bool:
-        return super().has(name) if self._files is None else self._path + name in self._files
+        if self._path + name in self._commit.known:
+            return True
+        files = self._commit.files
+        return super().has(name) if files is None else self._path + name in files
 
     def names(self) -> list[str]:
-        inner = (file for file in self._files or () if file.startswith(self._path))
-        names = {file[len(self._path) :].partition("/")[0] for file in inner}
-        return sorted(name for name in names if name not in ("", ".", "..") and "\\" not in name)
+        return sorted(self._commit.folders.get(self._path, ()))
 
     def inside(self, name: str) -> HubFolder:
-        path = f"{self._path}{name}/"
-        return HubFolder(self.client, self._repo, self._files, self.describe(name), path)
+        return HubFolder(self._commit, self.describe(name), f"{self._path}{name}/")
+
+    def exists(self) -> bool:
+        return super().exists() if self._commit.files is None else bool(self.names())
 
     def cached(self, name: str) -> str | None:
-        kind, repo, commit = self._repo
+        kind, repo, commit = self._commit.repo
         with contextlib.suppress(ValueError):  # a name that its cache could not hold
             path = try_to_load_from_cache(repo, self._path + name, revision=commit, repo_type=kind)
             return path if isinstance(path, str) else None
         return None
 
+    def content_id(self, name: str) -> str | None:
+        blob = (self._commit.files or {}).get(self._path + name)
+        return blob and f"{constants.ENDPOINT} {self._commit.repo.id} {self._path}{name} {blob}"
+
     def stream(self, name: str) -> Root:
-        if self._files is not None and not self.has(name):
+        if not self.has(name):
             raise MissingFileError(self.describe(name), "there is no such file. Check its name.")
         cached = self.cached(name)
+        if cached is None and self._commit.offline:
+            # Not a MissingFileError, which a reader may take to mean that there is no such file.
+            raise UnreachableError(self.describe(name), _NOT_CACHED)
         if cached is None:
             return super().stream(name)
         self.close()  # a local file will not hang up for us
@@ -119,109 +121,69 @@ class HubFolder(WebFolder):
         return file
 
 
-def locate_hub(url: str) -> tuple[Folder, str]:
+def locate_hub(url: str, *, use_cache: bool = True) -> tuple[RemoteFolder, str]:
+    """With `use_cache`, the cache of huggingface_hub stands in for a Hub that cannot be asked."""
     label = public(url)
     repo, path = _parse(label)
     label = label.rstrip("/").removesuffix(path).rstrip("/")
-    client = _HubClient()
+    client = HubClient()
     try:
-        folder, offline = _open(client, repo, path, label)
+        commit = _open(client, repo, path, label, use_cache)
         parent, _, name = path.rpartition("/")
+        folder = HubFolder(commit, label)
         folder = folder.inside(parent) if parent else folder
-        if folder._files is None:
-            return resolve(folder, quote(name))
+        if path in commit.known:
+            return folder, name
+        if commit.files is None:
+            return folder.resolve(quote(name))
         if name and not folder.has(name) and (child := folder.child(name)):
             return child, ""
-        if offline and not any(other.startswith(name) for other in folder.names()):
-            raise _not_cached(folder.describe(name))
         return folder, name
     except BaseException:
         client.release()
         raise
 
 
-def _parse(url: str) -> tuple[_Repo, str]:
+def _parse(url: str) -> tuple[Repo, str]:
     found = _URL.fullmatch(url.partition("://")[2].rstrip("/"))
     with contextlib.suppress(HFValidationError):
         if found:
             validate_repo_id(found["id"])
             revision, path = unquote(found["revision"] or "main"), found["path"] or ""
             if not {".", ".."} & {*re.split(r"[/\\]", f"{revision}/{path}")}:
-                return _Repo(found["kind"] or "model", found["id"], revision), path
+                return Repo(found["kind"] or "model", found["id"], revision), path
     raise UsageError(url, "this names no repository. Write hf://org/repo[@revision][/file].")
 
 
-def _not_cached(label: str) -> SourceError:
-    return MissingFileError(
-        label,
-        "it is not in the Hugging Face cache, and the Hub is offline or out of reach. Check the "
-        "network and HF_HUB_OFFLINE.",
-    )
-
-
-def _open(client: Client, repo: _Repo, path: str, label: str) -> tuple[HubFolder, bool]:
-    """The repository at the commit that its revision names now, and whether from the cache."""
-    cached = _cached(repo)
+def _open(client: Client, repo: Repo, path: str, label: str, use_cache: bool) -> _Commit:
+    """The commit that the revision names now, or failing that the one in the cache."""
+    snapshot = find_snapshot(*repo) if use_cache else None
+    if snapshot and not _serves(snapshot, path):
+        snapshot = None
     if not constants.HF_HUB_OFFLINE:
         try:
-            commit, files = Patience(label, 3 if cached else TRIES).run(
-                lambda: _list(client, repo, label) or _probe(client, repo, path, label)
-            )
-            return HubFolder(client, repo._replace(revision=commit), files, label), False
-        except UnreachableError:
-            if cached is None:
+            with giving_up_early((lambda fault: not fault.wait) if snapshot else None):
+                sha, known = RetryPolicy(label).run(lambda: find_commit(client, repo, path, label))
+            return _Commit(client, repo._replace(revision=sha), label, known, offline=False)
+        except (UnreachableError, NoAccessError) as error:
+            if snapshot is None:
                 raise
-            if cached[0] != repo.revision:
-                warn(f"{label}: the Hub is out of reach, so the copy in its cache is used.")
-    if cached is None:
-        raise _not_cached(label)
-    return HubFolder(client, repo._replace(revision=cached[0]), cached[1], label), True
+            if snapshot.commit != repo.revision:
+                state = "refuses access" if isinstance(error, NoAccessError) else "is out of reach"
+                warn(f"{label}: the Hub {state}, so the copy in its cache is used.")
+    if snapshot is None:
+        raise OfflineError(f"{label}/{path}" if path else label, _NOT_CACHED)
+    files = snapshot.listed or snapshot.present
+    return _Commit(client, repo._replace(revision=snapshot.commit), label, files, offline=True)
 
 
-def _list(client: Client, repo: _Repo, label: str) -> tuple[str, frozenset[str] | None] | None:
-    """What `HfApi.repo_info` asks. None from a mirror that serves only files."""
-    revision = quote(repo.revision, safe="")
-    url = f"{constants.ENDPOINT}/api/{repo.kind}s/{repo.id}/revision/{revision}"
-    with client.send(label, url) as reply:
-        if reply.status != 200:
-            code = reply.headers.get("X-Error-Code")
-            if reply.status == 401 or code not in (None, "EntryNotFound"):
-                raise client.refusal(label, reply)
-            return None
-        body = reply.body(_MOST_LISTING) or b""
-    with contextlib.suppress(ValueError, RecursionError, TypeError, KeyError):
-        info = json.loads(body)
-        if _COMMIT.fullmatch(info["sha"]):
-            files = frozenset(str(file["rfilename"]) for file in info.get("siblings") or ())
-            return info["sha"], files or None
-    return None
-
-
-def _probe(client: Client, repo: _Repo, path: str, label: str) -> tuple[str, None]:
-    """The commit, from the reply about any file."""
-    marks = [f"{path}/{mark}".lstrip("/") for mark in FOLDER_MARKS]
-    for name in [path, f"{path}.index", *marks] if path else marks:
-        with client.send(label, repo.url(name), method="HEAD", leave=False) as reply:
-            if _COMMIT.fullmatch(commit := reply.headers.get("X-Repo-Commit", "")):
-                return commit, None
-        if reply.status != 404:
-            break
-    if reply.status >= 400:
-        raise client.refusal(label, reply)
-    raise SourceError(label, "the server names no commit, so it is not a Hub. Check HF_ENDPOINT.")
-
-
-def _cached(repo: _Repo) -> tuple[str, frozenset[str]] | None:
-    """The commit that the cache has for the revision, and the files that it has of it."""
-    folder = os.path.join(constants.HF_HUB_CACHE, f"{repo.kind}s--{repo.id.replace('/', '--')}")
-    commit = repo.revision
-    with contextlib.suppress(OSError, ValueError), open(f"{folder}/refs/{commit}") as ref:
-        commit = ref.read().strip()
-    snapshot = os.path.join(folder, "snapshots", commit)
-    files = frozenset(
-        os.path.relpath(os.path.join(parent, name), snapshot).replace(os.sep, "/")
-        for parent, _, names in os.walk(snapshot)
-        for name in names
-        if os.path.exists(os.path.join(parent, name))
-    )
-    return (commit, files) if files else None
+def _serves(snapshot: Snapshot, path: str) -> bool:
+    """Whether the cache can tell what the path means. It may hold any part of a repository."""
+    present = snapshot.present
+    if path in present or (path and any(name.startswith(f"{path}.") for name in present)):
+        return True
+    folder = f"{path}/" if path else ""
+    if snapshot.listed:  # so a file that is wanted but absent will be an error
+        return any(name.startswith(folder) for name in present)
+    # With no listing, a side file could pass for the model, so only the usual names count.
+    return any(folder + mark in present for mark in FOLDER_MARKS)

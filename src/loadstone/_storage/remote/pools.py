@@ -5,25 +5,61 @@ from __future__ import annotations
 import contextlib
 import os
 import ssl
-import urllib.request
+import queue
+from collections import deque
+from typing import Any
 from base64 import b64encode
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import urllib3
 
 from loadstone._errors import SourceError
+from loadstone._storage.remote.proxies import proxy_for
 
 _MOST_CONNECTIONS = 32
 
 
+class _IdleConnections:
+    """A stack with no lock: a signal handler that reads may have interrupted a read."""
+
+    def __init__(self, _most: int) -> None:
+        self._idle: deque[Any] = deque()
+
+    def put(self, connection: Any, block: bool = False) -> None:
+        if len(self._idle) >= _MOST_CONNECTIONS and connection is not None:
+            connection.close()
+        elif connection is not None:
+            self._idle.append(connection)
+
+    def get(self, block: bool = False, timeout: float | None = None) -> Any:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            raise queue.Empty from None
+
+    def qsize(self) -> int:
+        return len(self._idle)
+
+
+class _PlainPool(urllib3.HTTPConnectionPool):
+    QueueCls = _IdleConnections  # type: ignore[assignment]
+
+
+class _SecurePool(urllib3.HTTPSConnectionPool):
+    QueueCls = _IdleConnections  # type: ignore[assignment]
+
+
 def new_manager(label: str, url: SplitResult) -> urllib3.PoolManager:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if proxy and urllib.request.proxy_bypass(url.netloc):
-        proxy = None
     context = _trust(label) if url.scheme == "https" else None
-    if not proxy:
-        return urllib3.PoolManager(maxsize=_MOST_CONNECTIONS, ssl_context=context)
+    if proxy := proxy_for(url):
+        manager = _proxy_manager(label, proxy, context)
+    else:
+        manager = urllib3.PoolManager(ssl_context=context)
+    manager.pool_classes_by_scheme = {"http": _PlainPool, "https": _SecurePool}
+    return manager
+
+
+def _proxy_manager(label: str, proxy: str, context: ssl.SSLContext | None) -> urllib3.PoolManager:
     parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
     if parts.scheme not in ("http", "https"):
         raise SourceError(label, f"a {parts.scheme} proxy is not supported. Use an HTTP proxy.")
@@ -32,7 +68,6 @@ def new_manager(label: str, url: SplitResult) -> urllib3.PoolManager:
         f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}",
         proxy_headers={"Proxy-Authorization": login} if login else None,
         proxy_ssl_context=_trust(label) if parts.scheme == "https" else None,
-        maxsize=_MOST_CONNECTIONS,
         ssl_context=context,
     )
 

@@ -1,143 +1,68 @@
-"""Files and folders on a web server."""
+"""Folders on a web server."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import html
 import re
-from functools import cached_property
-from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from typing import Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from loadstone._errors import MissingFileError, SourceError, UsageError, warn
+from loadstone._errors import MissingFileError, SourceError, UsageError
+from loadstone._secrets import public
 from loadstone._storage.base import Root
-from loadstone._storage.folders import Folder
-from loadstone._storage.remote.base import Chunks, RemoteFile, RemoteFolder
-from loadstone._storage.remote.blocks import EDGE
-from loadstone._storage.remote.http import Client, RefusedError, Reply, is_valid
-from loadstone._storage.remote.retries import Patience, TransientError
-from loadstone._storage.remote.secrets import public
+from loadstone._storage.remote.base import RemoteFile, RemoteFolder
+from loadstone._storage.remote.cache import CacheEntry, copy_for_reading
+from loadstone._storage.remote.http import Client, RefusedError, follow, is_valid
+from loadstone._storage.remote.retries import RetryPolicy
+from loadstone._storage.remote.web_files import WebFile
 
 # HTTP cannot say what is a folder or a prefix, so these are asked for.
 FOLDER_MARKS = (
     *("model.safetensors.index.json", "model.safetensors"),
     *("pytorch_model.bin.index.json", "pytorch_model.bin"),
+    *("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
+    *("adapter_model.safetensors", "adapter_model.bin", "model_index.json"),
     *(".metadata", "checkpoint", "variables/variables.index"),
+    *("latest", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
+    *("latest_checkpointed_iteration.txt", "model_optim_rng.pt", "consolidated.00.pth"),
+    *("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", ".zarray", "zarr.json"),
+)
+# Those of a model's subfolders that have no weights.
+_ASSET_MARKS = (
+    *("config.json", "tokenizer_config.json", "scheduler_config.json"),
+    "preprocessor_config.json",
 )
 _PREFIX_MARKS = (".index", ".index.json", "-00000-of-00001")
-_MOST_PAGE = 8 << 20
+_MOST_PAGE = 32 << 20
+_LINK = re.compile(r"""href\s*=\s*(?:"([^"<>]{1,2000})"|'([^'<>]{1,2000})')""", re.IGNORECASE)
 
 
-class _Stamp(NamedTuple):
-    """What a reply says of the file's version. Any part may be missing."""
+def pages(client: Client, label: str, url: str, most: int, *, html_only: bool = False) -> list[bytes] | None:
+    """Each page of a listing, by its `Link` headers. None if the server offers no listing."""
+    found: list[bytes] = []
+    visited: set[str] = set()
 
-    size: int | None
-    tag: str | None
-    date: str | None
+    def read_page(address: str) -> str | None:
+        with client.send(label, address) as reply:
+            if reply.status != 200 or (html_only and not reply.is_page):
+                if found:
+                    raise SourceError(
+                        label, f"its listing breaks off: {reply.summary}. Try again later."
+                    )
+                return None
+            found.append(reply.listing(most - sum(map(len, found))))
+            following = reply.next_page()
+            return follow(label, reply.url, following) if following else None
 
-
-def _stamp(reply: Reply) -> _Stamp:
-    total = re.search(r"/([0-9]{1,18})\s*$", reply.headers.get("Content-Range", ""))
-    size = reply.length if reply.status == 200 else int(total[1]) if total else None
-    tag = reply.headers.get("ETag", "").removeprefix("W/")
-    return _Stamp(size, tag or None, reply.headers.get("Last-Modified"))
-
-
-def _span(reply: Reply) -> tuple[int, int]:
-    """The range that a 206 holds."""
-    found = re.match(r"bytes[ =]*(\d{1,18})-(\d{1,18})/", reply.headers.get("Content-Range", ""))
-    if not found or reply.length not in (None, int(found[2]) + 1 - int(found[1])):
-        raise TransientError("the reply does not hold the range that it claims")
-    return int(found[1]), int(found[2]) + 1
-
-
-class WebFile(RemoteFile):
-    """Opening it reads its head. A `pinned` URL can never come to mean other bytes."""
-
-    def __init__(self, client: Client, url: str, label: str, *, pinned: bool = False) -> None:
-        self.label, self._client, self._url, self._pinned = label, client, url, pinned
-        self._stamp, head = Patience(label).run(self._first)
-        if not pinned and not self._stamp.tag and self.ranged:
-            # Some servers leave the ETag out of partial replies.
-            if tag := Patience(label).run(self._head):  # the head may be older, so it is dropped
-                self._stamp, head = self._stamp._replace(tag=tag), b""
-        size, tag, date = self._stamp
-        version = "pinned" if pinned else tag or date
-        super().__init__(label, size or 0, client, version and f"{size} {version}")
-        self.sized = size is not None
-        if head and self._blocks:
-            self._blocks.add(0, memoryview(head))
-
-    def _first(self) -> tuple[_Stamp, bytes]:
-        with self._client.send(self.label, self._url, f"0-{EDGE - 1}") as reply:
-            self._location, stamp = reply.url, _stamp(reply)
-            page = reply.headers.get("Content-Type", "").startswith("text/html")
-            self.is_folder = page and urlsplit(reply.url).path == urlsplit(self._url).path + "/"
-            self.ranged = True
-            if reply.status == 416:  # not even a first byte
-                return stamp._replace(size=0), b""
-            if reply.status not in (200, 206):
-                raise self._client.refusal(self.label, reply)
-            if reply.status == 206 and _span(reply)[0]:
-                raise TransientError("the server sent another range than was asked for")
-            # A range that covers the whole file may be answered as if there were none.
-            covered = (stamp.size or 0) <= EDGE and reply.headers.get("Accept-Ranges") == "bytes"
-            self.ranged = stamp.size is not None and (reply.status == 206 or covered)
-            return stamp, (reply.body(EDGE) if self.ranged else None) or b""
-
-    def _head(self) -> str | None:
-        """The ETag that the whole file has now, if the server will tell."""
-        with self._client.send(self.label, self._url, method="HEAD") as reply:
-            if reply.status in (404, 410) and self._stamp.tag:
-                raise self.changed()
-            return _stamp(reply).tag if reply.status == 200 else None
-
-    def _same(self, other: _Stamp) -> bool:
-        size, tag, date = self._stamp
-        if None not in (size, other.size) and size != other.size:
-            return False
-        if tag and other.tag:
-            return tag == other.tag
-        return self._pinned or not date or not other.date or date == other.date
-
-    def unchanged(self) -> bool:
-        return self._head() in (None, self._stamp.tag)
-
-    def request(self, start: int, end: int | None, step: int) -> Chunks:
-        span = f"{start}-{end - 1}" if self.ranged and end else ""
-        # Straight to where the last redirect led, until that link expires.
-        for url in dict.fromkeys((self._location, self._url)):
-            with self._client.send(self.label, url, span) as reply:
-                if reply.status in (200, 206):
-                    self._location = reply.url
-                    yield from self._body(reply, start, end, step)
-                    return
-        if reply.status in (404, 410, 412, 416):
-            raise self.changed()
-        raise self._client.refusal(self.label, reply)
-
-    def _body(self, reply: Reply, start: int, end: int | None, step: int) -> Chunks:
-        stamp = _stamp(reply)
-        if not self._same(stamp):
-            raise self.changed()
-        if self._stamp.tag and not stamp.tag and not self._pinned:
-            self._unconfirmed = True
-        at, last = _span(reply) if reply.status == 206 else (0, self._stamp.size)
-        if at > start or (self.ranged and start - at > self.run):
-            raise TransientError("the server sent another range than was asked for")
-        for chunk in reply.chunks(step):
-            if last is not None and at + len(chunk) > last:
-                raise SourceError(self.label, "the server sent more than it announced. Try again.")
-            if part := chunk[max(0, start - at) : None if end is None else end - at]:
-                yield part
-            at += len(chunk)
-            if end is not None and end <= at != last:
-                return
-        if at < (start if last is None else last):
-            raise TransientError("the reply from the server broke off")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_location": self._url}
+    address: str | None = url
+    while address:
+        if address in visited:
+            raise SourceError(label, "the pages of its listing go round. Name the file to open.")
+        visited.add(address)
+        address = RetryPolicy(label).run(functools.partial(read_page, address))
+    return found or None
 
 
 class WebFolder(RemoteFolder):
@@ -148,89 +73,121 @@ class WebFolder(RemoteFolder):
     def __init__(self, client: Client, base: str, query: str, label: str) -> None:
         super().__init__(label, base + query, client)
         self.client, self._base, self._query = client, base, query
-        self.spellings: dict[str, str] = {}
+        self._spellings: dict[str, str] = {}
         """Names as the caller escaped them, which a signature may depend on."""
-        self._found: dict[str, WebFile | None] = {}
+        self._exists: dict[str, bool] = {}
+        self._unopened: dict[str, WebFile] = {}
+        self._links: list[str] | None = None
 
     def _url(self, name: str) -> str:
-        spelling = self.spellings.get(name, quote(name, errors="surrogatepass"))
+        spelling = self._spellings.get(name, quote(name, errors="surrogatepass"))
         return self._base + spelling + self._query
 
     def describe(self, name: str) -> str:
-        return self.label if self.spellings.get(name) == "" else super().describe(name)
+        return self.label if self._spellings.get(name) == "" else super().describe(name)
 
-    def find(self, name: str) -> WebFile:
+    def _find(self, name: str) -> WebFile:
         """The file, remembered so that opening it next costs no request."""
-        file = self._found.get(name)
+        file = self._unopened.get(name)
         if file is None:
-            file = WebFile(self.client, self._url(name), self.describe(name), pinned=self.pinned)
-            self._found[name] = file
+            entry = CacheEntry.of(self.identity, name)
+            url, label = self._url(name), self.describe(name)
+            file = self._unopened[name] = WebFile(self.client, url, label, entry, pinned=self.pinned)
+            self._exists[name] = not file.is_folder
         return file
 
     def has(self, name: str) -> bool:
-        if self._found.get(name, True) is not None:
+        if name not in self._exists:
             try:
-                return not self.find(name).is_folder
-            except (MissingFileError, RefusedError) as error:
-                # Object stores say 403 for a missing file, to those who may not list them.
-                if isinstance(error, RefusedError) and error.status != 403:
+                self._find(name)
+            except SourceError as error:
+                if not _means_missing(error):
                     raise
-                self._found[name] = None
-        return False
-
-    @cached_property
-    def _listing(self) -> list[str]:
-        return Patience(self.label).run(self._list)
-
-    def _list(self) -> list[str]:
-        """The links of the server's own index page, if it makes one."""
-        with self.client.send(self.label, self._url("")) as reply:
-            page = reply.status == 200 and "html" in reply.headers.get("Content-Type", "")
-            text = ((reply.body(_MOST_PAGE) if page else None) or b"").decode(errors="replace")
-        links = re.findall(r"""href=["'](?:\./)?([^"'/?#:<>]{1,1000})/?["']""", text, re.I)
-        names = {unquote(html.unescape(link)) for link in links} - {".", ".."}
-        return sorted(name for name in names if not re.search(r"[/\\\0]", name))
+                self._exists[name] = False
+        return self._exists[name]
 
     def names(self) -> list[str]:
-        return self._listing
+        """The links of the server's own index page; none if it makes no such page."""
+        if self._links is None:
+            self._links = self._list()
+        # A page that leaves out a file that is there was written by hand, and is no listing.
+        known = {name for name, exists in self._exists.copy().items() if exists}
+        visible = {name for name in known if "/" not in name and not name.startswith(".")}
+        return self._links if visible <= set(self._links) else []
+
+    def _list(self) -> list[str]:
+        folder = urlsplit(self._base)
+        names = set()
+        for page in pages(self.client, self.label, self._url(""), _MOST_PAGE, html_only=True) or ():
+            for spellings in _LINK.findall(page.decode(errors="replace")):
+                with contextlib.suppress(ValueError):
+                    link = urlsplit(urljoin(self._base, html.unescape("".join(spellings))))
+                    parent, _, name = link.path.removesuffix("/").rpartition("/")
+                    if link.hostname == folder.hostname:
+                        if unquote(f"{parent}/") == unquote(folder.path):
+                            names.add(unquote(name))
+        return sorted(name for name in names - {"", ".", ".."} if not re.search(r"[/\\\0]", name))
 
     def inside(self, name: str) -> WebFolder:
         base = self._url(name).removesuffix(self._query) + "/"
         return WebFolder(self.client, base, self._query, self.describe(name))
 
     def exists(self) -> bool:
-        return bool(self.names()) or any(map(self.has, FOLDER_MARKS))
+        return bool(self.names()) or any(map(self.has, FOLDER_MARKS + _ASSET_MARKS))
 
-    def child(self, name: str) -> Folder | None:
+    def child(self, name: str) -> WebFolder | None:
+        if self._exists.get(name):
+            return None
+        if name in (self._links or ()) and self.has(name):  # one request, where guessing is many
+            return None
         folder = self.inside(name)
         return folder if folder.exists() else None
 
     def stream(self, name: str) -> Root:
-        file = self.find(name)
-        self._found.pop(name, None)
+        file = self._find(name)
+        self._unopened.pop(name, None)
         file.claim()
         return file
 
     def open(self, name: str) -> Root:
         file = self.stream(name)
-        if not isinstance(file, WebFile) or file.ranged:
+        if not isinstance(file, RemoteFile) or file.ranged:
             return file
-        from loadstone._storage.remote.cache import Cache
-
         with contextlib.closing(file):
-            if not self.client.warned:
-                self.client.warned = True
-                warn(
-                    f"{file.label}: the server does not serve byte ranges, so whole files are "
-                    "fetched into the cache."
-                )
-            return Cache(self, progress=True).keep(name, file)
+            return copy_for_reading(CacheEntry.of(self.identity, name), file)
+
+    def resolve(self, spelling: str) -> tuple[WebFolder, str]:
+        """Find out whether a name is that of a file, a prefix or a folder."""
+        name = unquote(spelling, errors="replace")
+        if not name:
+            if self.exists():
+                return self, ""
+            name = "download"  # an address that ends in a slash can still be that of a file
+        self._spellings[name] = spelling
+        try:
+            return (self.inside(name), "") if self._find(name).is_folder else (self, name)
+        except SourceError as error:
+            if _means_missing(error):
+                self._exists[name] = False
+                if any(self.has(name + mark) for mark in _PREFIX_MARKS):
+                    return self, name
+                if spelling and (child := self.child(name)):
+                    return child, ""
+                if isinstance(error, MissingFileError) and self.names():
+                    return self, name  # other prefixes, and near names, show in the listing
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_found": {}}
+        return {**self.__dict__, "_unopened": {}}
 
 
-def locate_web(url: str) -> tuple[Folder, str]:
+def _means_missing(error: SourceError) -> bool:
+    # Object stores say 403 for a missing file, to those who may not list them.
+    forbidden = isinstance(error, RefusedError) and error.status == 403
+    return forbidden or isinstance(error, MissingFileError)
+
+
+def locate_web(url: str) -> tuple[RemoteFolder, str]:
     if not is_valid(url):
         raise UsageError(
             "the URL has no valid host and port. Check it, and percent-encode any password in it."
@@ -240,29 +197,7 @@ def locate_web(url: str) -> tuple[Folder, str]:
     base = f"{parts.scheme}://{parts.netloc}{path}/"
     folder = WebFolder(Client(url), base, parts.query and f"?{parts.query}", public(base))
     try:
-        return resolve(folder, last)
+        return folder.resolve(last)
     except BaseException:
         folder.close()
-        raise
-
-
-def resolve(folder: WebFolder, spelling: str) -> tuple[Folder, str]:
-    """Find out whether a name is that of a file, a prefix or a folder."""
-    name = unquote(spelling, errors="replace")
-    if not name:
-        if folder.exists():
-            return folder, ""
-        name = "download"  # an address that ends in a slash can still be that of a file
-    folder.spellings[name] = spelling
-    try:
-        return (folder.inside(name), "") if folder.find(name).is_folder else (folder, name)
-    except (MissingFileError, RefusedError) as error:
-        if isinstance(error, MissingFileError) or error.status == 403:
-            folder._found[name] = None
-            if any(folder.has(name + mark) for mark in _PREFIX_MARKS):
-                return folder, name
-            if spelling and (child := folder.child(name)):
-                return child, ""
-            if isinstance(error, MissingFileError) and folder.names():
-                return folder, name  # other prefixes, and near names, show in the listing
         raise

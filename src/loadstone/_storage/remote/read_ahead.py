@@ -7,13 +7,13 @@ from __future__ import annotations
 
 EDGE = 8 << 10
 """The least that is read at the head and at the tail."""
-_BEFORE, _AFTER = 1 << 10, 4 << 10
-_NEAR = 16 << 10
+_BEFORE, _AFTER = 1 << 10, 4 << 10  # margins around a read, for the headers beside it
+_NEAR = 16 << 10  # a read that skips no more than this counts as reading on
 _MOST_AHEAD = 4 << 20
 _MOST_BLOCKS, _MOST_BYTES = 32, 128 << 20
 
 
-class Blocks:
+class ReadAhead:
     def __init__(self, size: int) -> None:
         self._size = size
         self._blocks: list[tuple[int, memoryview]] = []  # replaced, never changed: threads share it

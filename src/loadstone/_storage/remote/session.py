@@ -10,11 +10,13 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-class Link(Generic[T]):
+class Session(Generic[T]):
     """Connects on first use in each process, and hangs up when its last file closes."""
 
     def __init__(self) -> None:
         self.users: set[bytes] = set()
+        self.warned = False
+        """Whether the caller has been told that the server has no byte ranges."""
         # By process, and with no lock, so that a forked child never touches its parent's.
         self._clients: dict[int, T] = {}
 
