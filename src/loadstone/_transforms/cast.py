@@ -1,28 +1,84 @@
-"""Casting a model's weights."""
+"""Casting a model's weights, and leaving alone what is not a weight."""
 
 from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
 
 from loadstone._dtypes import DType
 from loadstone._errors import UsageError
 from loadstone._models.model import Model
+from loadstone._models.quantization.guard import descendants, require_whole
+from loadstone._models.quantization.members import find_members, members_of
 from loadstone._tensors.casts import is_wide_float
 from loadstone._tensors.tensor import Tensor, dtype_of
 
+# bfloat16 cannot count past 256, and rounds a running power of 0.999 to 1.
+_COUNTER = re.compile(
+    r"(?:^|[./_])(?:steps?|count(?:er)?|iter(?:ation)?s?|epochs?|updates|seen|track(?:ed|er)"
+    r"|averaged|pow(?:er)?|pow_acc|mu_product)(?:[._:]\d+)?$"
+)
+_TRAINING_STATE = re.compile(r"(?:^|[./_])(?:optim|opt_state|param_groups|scheduler|state\.\d)")
 
-def cast(model: Model, dtype: DType | None) -> Model:
-    """What `dtype=` does."""
-    if dtype is None:
-        return model
-    return model.mapped({name: cast_floats(t, dtype) for name, t in model.tensors.items()})
 
+def cast(model: Model, dtype: DType | None, source: Model | None = None) -> Model:
+    """What `dtype=` does: cast floats of 16 bits or more, except counters and quantised groups.
 
-def cast_floats(tensor: Tensor, dtype: DType | None) -> Tensor:
-    """What `dtype=` does to one tensor."""
-    if dtype is None:
-        return tensor
-    if dtype.kind != "f":
+    Args:
+        model: What to cast.
+        dtype: None casts nothing.
+        source: The model before names were selected, dropped or changed. Its groups must still be
+            whole, and its counters stay counters under any name.
+
+    Raises:
+        MismatchError: Only some members of a quantised group were dropped, renamed or moved.
+    """
+    if dtype is not None and dtype.kind != "f":
         raise UsageError(
             f"casting weights to {dtype.name} would destroy them. Name a floating dtype, such as "
             "bfloat16, or use Tensor.astype."
         )
-    return tensor.astype(dtype) if is_wide_float(dtype_of(tensor)) else tensor
+    is_changed = source is not None and source.tensors is not model.tensors
+    if dtype is None and not is_changed:
+        return model
+    source = source or model
+    members = members_of(source)
+    spared = members.names() | (_counters(source.tensors) if dtype else set())
+    if spared and is_changed:
+        made = descendants(source, model)
+        require_whole(members.groups, made, model)
+        spared = {new for old in spared for new in made.get(old, ())}
+    if dtype is None:
+        return model
+    floats = {
+        name: tensor
+        for name, tensor in model.tensors.items()
+        if dtype_of(tensor) is not dtype and is_wide_float(dtype_of(tensor))
+    }
+    model = model.noting(
+        "These are counters or parts of quantised weights, so they were not cast",
+        [name for name in floats if name in spared],
+    )
+    return model.mapped({name: t.astype(dtype) for name, t in floats.items() if name not in spared})
+
+
+def never_cast(tensors: Model | Mapping[str, Tensor]) -> Collection[str]:
+    """The names of the counters, and of the parts of quantised weights."""
+    if isinstance(tensors, Model):
+        return members_of(tensors).names() | _counters(tensors.tensors)
+    return find_members(tensors).names() | _counters(tensors)
+
+
+def rule_casts(tensor: Tensor, dtype: DType) -> bool:
+    """Whether a recipe's `dtype` applies. It makes no float of an integer or a boolean."""
+    return dtype.kind not in "fc" or dtype_of(tensor).kind in "fc"
+
+
+def _counters(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Single numbers that count something, or that an optimizer or a schedule keeps."""
+    return {
+        name
+        for name, tensor in tensors.items()
+        if tensor.shape in ((), (1,))
+        if _COUNTER.search(name.lower()) or (not tensor.ndim and _TRAINING_STATE.search(name))
+    }

@@ -27,7 +27,7 @@ SCHEMES = (
     fp8.SCHEME,
     others.SCHEME,
 )
-_ENDINGS = tuple({ending for scheme in SCHEMES for ending in scheme.endings})
+ENDINGS = tuple({ending for scheme in SCHEMES for ending in scheme.endings})
 
 
 def scheme_named(method: str | None) -> Scheme | None:
@@ -41,7 +41,7 @@ def find_groups(tensors: Tensors, method: str | None) -> list[tuple[Scheme, Grou
         method = named.name
     found = []
     taken: set[str] = set()
-    candidates = [name for name in tensors if name.endswith(_ENDINGS)]
+    candidates = [name for name in tensors if name.endswith(ENDINGS)]
     for scheme in SCHEMES:
         for name in candidates:
             if name in taken or not name.endswith(scheme.endings):

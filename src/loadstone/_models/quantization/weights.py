@@ -11,6 +11,7 @@ from loadstone._engine.sweep import read_all
 from loadstone._errors import DamagedError, FormatError
 from loadstone._models.model import Model
 from loadstone._models.quantization.groups import Group, Layer, Scheme, is_narrow
+from loadstone._models.quantization.members import RUNTIME_SCALES
 from loadstone._models.quantization.settings import Settings, read_settings
 from loadstone._models.quantization.table import SCHEMES, find_groups, scheme_named
 from loadstone._numpy import Array
@@ -20,12 +21,6 @@ from loadstone._text import quoted, some
 _MODEL_DTYPES = ("bfloat16", "float16", "float32")
 _HEADER_BYTES = 4096  # bitsandbytes' JSON, the longest, has under 200
 
-# These quantise activations and the attention cache as the model runs. No weight depends on them.
-_RUNTIME_SCALES = tuple(
-    f"{what}_{field}"
-    for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
-    for field in ("scale", "zero_point", "global_scale", "scale_ub")
-)
 _OF_A_LAYER = ("input", "output", "activation")
 _WITH_RUNTIME_SCALES = ("compressed-tensors", "fp8", "modelopt")
 # What is left with one of these in its name, in a quantised layer, changes what the layer computes.
@@ -128,10 +123,10 @@ def _read_headers(model: Model, groups: list[Group]) -> dict[str, Array]:
 def _runtime_scales(names: list[str], modules: set[str], named: Scheme | None) -> Iterator[str]:
     anywhere = named is not None and named.name in _WITH_RUNTIME_SCALES
     for name in names:
-        if name.endswith(_RUNTIME_SCALES):
+        if name.endswith(RUNTIME_SCALES):
             module, _, leaf = name.rpartition(".")
             of_layer = module in modules and any(part in leaf for part in _OF_A_LAYER)
-            if of_layer or (anywhere and leaf in _RUNTIME_SCALES):
+            if of_layer or (anywhere and leaf in RUNTIME_SCALES):
                 yield name
 
 
