@@ -20,6 +20,7 @@ def server(tmp_path, monkeypatch):
     """A server of an empty folder, with short pauses, an empty cache and no proxy."""
     monkeypatch.setattr("loadstone._storage.remote.retries.FIRST_PAUSE", 0.001)
     monkeypatch.setenv("LOADSTONE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("LOADSTONE_RETRY_TIME", "0.3")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     (tmp_path / "site").mkdir()

@@ -29,8 +29,8 @@ from support import assert_same, run_cli
 from web_server import Server
 
 import loadstone
+from loadstone._secrets import public, scrub
 from loadstone._storage.locate import locate
-from loadstone._storage.remote.secrets import public, scrub
 
 __all__ = ["server"]
 

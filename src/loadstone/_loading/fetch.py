@@ -8,24 +8,32 @@ import re
 from pathlib import Path
 from typing import TypeVar, overload
 
-from loadstone._errors import DamagedError, FormatError, LimitError, UsageError, io_error
+from loadstone._errors import (
+    DamagedError,
+    FormatError,
+    LimitError,
+    SourceError,
+    UsageError,
+    io_error,
+)
 from loadstone._filesets import search
 from loadstone._limits import DEFAULT_LIMITS
 from loadstone._models.opening import open_located
 from loadstone._storage.locate import is_url, local_path, locate
 from loadstone._storage.remote.base import RemoteFolder
-from loadstone._storage.remote.cache import Slot, require_sha256, sha256_of
+from loadstone._storage.remote.cache_paths import safe_path
+from loadstone._storage.remote.downloads import require_sha256, sha256_of
 from loadstone._storage.remote.mirror import Mirror
+from loadstone._storage.remote.records import FetchRecord
+from loadstone._storage.remote.schemes import canonical, locate_or_copy
 
 P = TypeVar("P", bound=os.PathLike[str])
 
 # Files that may be of no use without others.
 _LEADS = re.compile(
-    r"(\.(index|index\.json|weights\.json|onnx|meta|metadata|distcp)|^checkpoint|^saved_model\.pb"
+    r"(\.(index|json|onnx|meta|metadata|distcp)|^checkpoint|^saved_model\.pb"
     r"|-\d{5}-of-\d{5}(\.gguf)?)$"
 )
-# The same URL means another file when one of these changes.
-_ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL")}
 
 
 @overload
@@ -43,11 +51,28 @@ def fetch(
     refresh: bool = False,
     progress: bool = False,
 ) -> str | os.PathLike[str]:
-    """Download into the cache, and return the Path of the copy. A local path comes back as it is.
+    """Download a checkpoint into the cache, unless the copy there is still the server's.
 
-    A folder, a shard index or a TensorFlow prefix brings all the files of its checkpoint. What is
-    in the cache is returned without a request, unless `refresh` asks to download it again. A
-    download that was broken off carries on where it stopped.
+    A folder, a shard index or a TensorFlow prefix brings all the files of its checkpoint. A
+    download that was broken off carries on where it stopped. If the server is out of reach, an
+    earlier copy is returned, with a warning.
+
+    Args:
+        url: What to download. A local path comes back as it is.
+        sha256: The sum that the file must have. A copy that has it is returned with no request.
+        refresh: Download again, even if the copy is up to date.
+        progress: Show a progress bar on a terminal.
+
+    Returns:
+        The path of the copy.
+
+    Raises:
+        SourceError: The server or the cache fails.
+        DamagedError: The file has another SHA-256.
+        UsageError: `sha256` is malformed, or the URL names several files.
+
+    Example:
+        >>> state = loadstone.load(loadstone.fetch("hf://openai-community/gpt2"), mmap=True)
     """
     if not isinstance(url, str | os.PathLike):
         raise TypeError(f"fetch takes a URL or a path, not {type(url).__name__}")
@@ -61,14 +86,20 @@ def fetch(
     if (path := local_path(url)) is not None:
         _check_local(path, sha256)
         return Path(path)
-    endpoints = [os.environ.get(name, "") for name in _ENDPOINTS.get(url.partition(":")[0], ())]
-    record = Slot(" ".join(["url", url, *endpoints]))
-    if not refresh and (known := _known(record, sha256)):  # so that a read-only cache serves
-        return known
-    with record.locked():
-        if not refresh and (known := _known(record, sha256)):  # another process was first
-            return known
-        return _download(url, record, sha256, refresh, progress)
+    url = canonical(url)
+    record = FetchRecord(url)
+    copy = None if refresh else record.find()
+    if sha256 and copy:
+        if copy.is_file() and sha256_of(copy) == sha256:
+            return copy
+        copy = None
+    found = locate_or_copy(url, copy)
+    if isinstance(found, Path):
+        return found
+    folder, given = found
+    with folder.session.held():
+        mirror = Mirror(folder, refresh=refresh, progress=progress)
+        return _download(folder, given, mirror, record, sha256, refresh)
 
 
 def _check_local(path: str | os.PathLike[str], sha256: str | None) -> None:
@@ -90,52 +121,43 @@ def _not_one_file(label: str) -> UsageError:
     return UsageError(label, "sha256 is the sum of one file, and this is several. Name the file.")
 
 
-def _known(record: Slot, sha256: str | None) -> Path | None:
-    """What an earlier fetch of the URL returned, if it is all still there."""
-    note = record.read()
-    with contextlib.suppress(OSError, KeyError):
-        path = record.root / note["path"]
-        if all((record.root / name).stat().st_size == size for name, size in note["sizes"].items()):
-            return path if not sha256 or sha256_of(path) == sha256 else None
-    return None
-
-
-def _download(url: str, record: Slot, sha256: str | None, refresh: bool, progress: bool) -> Path:
-    folder, given, _ = locate(url)
-    assert isinstance(folder, RemoteFolder)
-    with folder.link.held():
-        mirror = Mirror(folder, refresh=refresh, progress=progress)
-        is_file = bool(given) and folder.has(given)
-        alone = is_file and not _LEADS.search(given)
-        if sha256 and not is_file:
-            search.find(folder, given)
-            raise _not_one_file(folder.describe(given))
-        if alone and not refresh and (cached := folder.cached(given)):
-            _check_local(cached, sha256)
-            return Path(cached)
-        if refresh:
-            _forget_set(record, mirror.cache.folder)
-        if is_file:
-            mirror.open(given, sha256).close()
-        if not alone:
+def _download(
+    folder: RemoteFolder,
+    given: str,
+    mirror: Mirror,
+    record: FetchRecord,
+    sha256: str | None,
+    refresh: bool,
+) -> Path:
+    is_file = bool(given) and folder.has(given)
+    alone = is_file and not _LEADS.search(given)
+    if sha256 and not is_file:
+        search.find(folder, given)
+        raise _not_one_file(folder.describe(given))
+    if alone and not refresh and (cached := folder.cached(given)):
+        _check_local(cached, sha256)
+        record.forget()  # an older copy of our own must not stand in for this one
+        return Path(cached)
+    if is_file:
+        mirror.download(given, sha256)
+    if not alone:
+        try:
+            _open_through(mirror, given)
+        except (FormatError, DamagedError, LimitError) as error:
             # A file that was named is wanted even if it turns out to be no checkpoint.
-            with contextlib.suppress(*[FormatError, DamagedError, LimitError] * is_file):
-                _follow(mirror, given)
-    path = mirror.cache.path(given) if given else mirror.cache.folder
-    sizes = {os.path.relpath(f, record.root): f.stat().st_size for f in mirror.paths.values()}
-    record.write(path=os.path.relpath(path, record.root), sizes=sizes)
+            if not is_file or isinstance(error, SourceError):
+                raise
+    if list(mirror.copies) == [given]:
+        path = mirror.copies[given].entry.path
+        record.write(path, [path])
+        return path
+    gathered = mirror.gather(record.root, given)
+    path = gathered / safe_path(given) if given else gathered
+    record.write(path, [gathered / safe_path(name) for name in mirror.copies])
     return path
 
 
-def _forget_set(record: Slot, folder: Path) -> None:
-    """Were a refresh broken off, old shards beside new ones would still open."""
-    files = [record.root / name for name in record.read().get("sizes", ())]
-    for file in files if len(files) > 1 else ():
-        if file.resolve().is_relative_to(folder.resolve()):
-            file.unlink(missing_ok=True)
-
-
-def _follow(mirror: Mirror, given: str) -> None:
+def _open_through(mirror: Mirror, given: str) -> None:
     """Opening the checkpoint downloads each file that its reader asks for."""
     with contextlib.closing(open_located(mirror, given, None, False, DEFAULT_LIMITS)) as model:
         for name in model.assets.names():

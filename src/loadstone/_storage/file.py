@@ -16,6 +16,7 @@ from loadstone._storage.descriptors import CachedDescriptor, Descriptor
 from loadstone._storage.direct import LEAST_FILE, LEAST_READ, Direct, is_cached
 
 _STEP = 2 << 20  # one huge page, which is still in the processor's cache when it is summed
+_CHANGED = "the file was changed or replaced while it was open. Open it again."
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
@@ -61,9 +62,15 @@ class File(Root):
 
     def _require_unchanged(self, descriptor: Descriptor, complete: bool = True) -> None:
         if not complete or stamp_of(os.fstat(descriptor.number)) != self._stamp:
-            raise SourceError(
-                self.label, "the file was changed or replaced while it was open. Open it again."
-            )
+            raise SourceError(self.label, _CHANGED)
+
+    def require_current(self) -> None:
+        try:
+            current = stamp_of(os.stat(self.path)) == self._stamp
+        except OSError:
+            current = False
+        if not current:
+            raise SourceError(self.label, _CHANGED)
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
         self.read_runs((offset,), buffer)

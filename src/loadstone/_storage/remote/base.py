@@ -107,7 +107,9 @@ class RemoteFile(Root):
                 retries.wait(fault)
 
     def _fill(self, offset: int, buffer: memoryview) -> None:
-        for _ in self.transfer(offset, offset + len(buffer), lambda at: buffer[at - offset :][:_STEP]):
+        for _ in self.transfer(
+            offset, offset + len(buffer), lambda at: buffer[at - offset :][:_STEP]
+        ):
             pass
 
     def fetch(self, offset: int, buffer: memoryview) -> None:

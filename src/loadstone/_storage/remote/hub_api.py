@@ -85,7 +85,10 @@ def find_commit(client: Client, repo: Repo, path: str, label: str) -> tuple[str,
                 if _COMMIT.fullmatch(info["sha"]):
                     siblings = info.get("siblings") or ()
                     return info["sha"], frozenset(str(file["rfilename"]) for file in siblings)
-        elif reply.status == 401 or reply.headers.get("X-Error-Code") not in (None, "EntryNotFound"):
+        elif reply.status == 401 or reply.headers.get("X-Error-Code") not in (
+            None,
+            "EntryNotFound",
+        ):
             raise client.refusal(label, reply)
     return _commit_of_any_file(client, repo, path, label), frozenset()
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import ssl
 import queue
+import ssl
+from base64 import b64encode
 from collections import deque
 from typing import Any
-from base64 import b64encode
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import urllib3

@@ -46,6 +46,10 @@ class FetchRecord:
                     self.root.joinpath(*before).rename(doomed)
                 shutil.rmtree(doomed, ignore_errors=True)
 
+    def forget(self) -> None:
+        with contextlib.suppress(OSError):
+            self._note(_plain(self._url)).unlink()
+
     def find(self) -> Path | None:
         """The copy of what the URL names, whether it was fetched itself or with its folder."""
         if found := self._result(_plain(self._url)) or self._result(self._url):

@@ -51,7 +51,9 @@ class Reply:
     def content_range(self) -> ContentRange | None:
         """The part that the body is; None if it is the whole. Some proxies send a part as 200."""
         header = self.headers.get("Content-Range", "").strip()
-        found = re.fullmatch(rf"(?:bytes)?[ =]*({_NUMBER})-({_NUMBER})/({_NUMBER}|\*)", header, re.I)
+        found = re.fullmatch(
+            rf"(?:bytes)?[ =]*({_NUMBER})-({_NUMBER})/({_NUMBER}|\*)", header, re.I
+        )
         if found:
             total = None if found[3] == "*" else int(found[3])
             part = ContentRange(int(found[1]), int(found[2]) + 1, total)

@@ -96,7 +96,9 @@ class RetryPolicy:
         self._tries += 1
         spent = max(self._paused, time.monotonic() - self._first_fault)
         if fault.wait > _LONGEST_STATED_WAIT:
-            raise self._error(f"{fault}, and asks for a wait of {fault.wait:,.0f} s. Try again then.")
+            raise self._error(
+                f"{fault}, and asks for a wait of {fault.wait:,.0f} s. Try again then."
+            )
         if self._is_over(fault, spent):
             remedy = "Try again later." if fault.answered else "Check the address and the network."
             raise self._error(f"{fault}, and trying again did not help. {remedy}")

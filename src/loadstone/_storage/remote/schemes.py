@@ -9,7 +9,12 @@ from loadstone._errors import missing_extra, warn
 from loadstone._secrets import public
 from loadstone._storage.remote.base import RemoteFolder
 from loadstone._storage.remote.hub_urls import repository_of_page
-from loadstone._storage.remote.retries import NoAccessError, OfflineError, UnreachableError, giving_up_early
+from loadstone._storage.remote.retries import (
+    NoAccessError,
+    OfflineError,
+    UnreachableError,
+    giving_up_early,
+)
 
 
 def canonical(url: str) -> str:

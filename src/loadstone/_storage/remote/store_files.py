@@ -92,7 +92,9 @@ class S3File(StoreFile):
         return info is not None and self._is(info["size"], info.get("ETag"))
 
     def _is(self, size: int, etag: str | None) -> bool:
-        return size == self._stored_size and (not self._etag or (etag or "").strip('"') == self._etag)
+        return size == self._stored_size and (
+            not self._etag or (etag or "").strip('"') == self._etag
+        )
 
     def _read(self, start: int, end: int) -> bytes:
         def read(system: Any) -> bytes:

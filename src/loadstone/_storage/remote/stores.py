@@ -68,7 +68,9 @@ class StoreFolder(RemoteFolder):
         try:
             head = self._store.call(label, lambda s3: s3.call_s3("head_object", **key))
         except MissingFileError:
-            raise MissingFileError(label, "there is no such version of it. Check the URL.") from None
+            raise MissingFileError(
+                label, "there is no such version of it. Check the URL."
+            ) from None
         return {**head, "type": "file", "size": head["ContentLength"]}
 
     def names(self) -> list[str]:

@@ -39,7 +39,9 @@ _MOST_PAGE = 32 << 20
 _LINK = re.compile(r"""href\s*=\s*(?:"([^"<>]{1,2000})"|'([^'<>]{1,2000})')""", re.IGNORECASE)
 
 
-def pages(client: Client, label: str, url: str, most: int, *, html_only: bool = False) -> list[bytes] | None:
+def pages(
+    client: Client, label: str, url: str, most: int, *, html_only: bool = False
+) -> list[bytes] | None:
     """Each page of a listing, by its `Link` headers. None if the server offers no listing."""
     found: list[bytes] = []
     visited: set[str] = set()
@@ -92,7 +94,9 @@ class WebFolder(RemoteFolder):
         if file is None:
             entry = CacheEntry.of(self.identity, name)
             url, label = self._url(name), self.describe(name)
-            file = self._unopened[name] = WebFile(self.client, url, label, entry, pinned=self.pinned)
+            file = self._unopened[name] = WebFile(
+                self.client, url, label, entry, pinned=self.pinned
+            )
             self._exists[name] = not file.is_folder
         return file
 
