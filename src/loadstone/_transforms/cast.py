@@ -21,35 +21,19 @@ _COUNTER = re.compile(
 _TRAINING_STATE = re.compile(r"(?:^|[./_])(?:optim|opt_state|param_groups|scheduler|state\.\d)")
 
 
-def cast(model: Model, dtype: DType | None, source: Model | None = None) -> Model:
+def cast(model: Model, dtype: DType | None, renamed: Collection[str] = ()) -> Model:
     """What `dtype=` does: cast floats of 16 bits or more, except counters and quantised groups.
 
-    Args:
-        model: What to cast.
-        dtype: None casts nothing.
-        source: The model before names were selected, dropped or changed. Its groups must still be
-            whole, and its counters stay counters under any name.
-
-    Raises:
-        MismatchError: Only some members of a quantised group were dropped, renamed or moved.
+    `renamed` is what `keep_groups_whole` returned, since new names may hide what a tensor is.
     """
-    if dtype is not None and dtype.kind != "f":
+    if dtype is None:
+        return model
+    if dtype.kind != "f":
         raise UsageError(
             f"casting weights to {dtype.name} would destroy them. Name a floating dtype, such as "
             "bfloat16, or use Tensor.astype."
         )
-    is_changed = source is not None and source.tensors is not model.tensors
-    if dtype is None and not is_changed:
-        return model
-    source = source or model
-    members = members_of(source)
-    spared = members.names() | (_counters(source.tensors) if dtype else set())
-    if spared and is_changed:
-        made = descendants(source, model)
-        require_whole(members.groups, made, model)
-        spared = {new for old in spared for new in made.get(old, ())}
-    if dtype is None:
-        return model
+    spared = {*never_cast(model), *renamed}
     floats = {
         name: tensor
         for name, tensor in model.tensors.items()
@@ -60,6 +44,24 @@ def cast(model: Model, dtype: DType | None, source: Model | None = None) -> Mode
         [name for name in floats if name in spared],
     )
     return model.mapped({name: t.astype(dtype) for name, t in floats.items() if name not in spared})
+
+
+def keep_groups_whole(before: Model, after: Model) -> set[str]:
+    """Check what selecting, dropping, renaming and recipes have made of a model.
+
+    Returns:
+        The present names of its counters and of the parts of its quantised weights.
+
+    Raises:
+        MismatchError: Only some members of a quantised group were dropped, renamed or moved.
+    """
+    if before.tensors is after.tensors:
+        return set()
+    members = members_of(before)
+    spared = members.names() | _counters(before.tensors)
+    made = descendants(before, after) if spared else {}
+    require_whole(members.groups, made, after)
+    return {new for old in spared for new in made.get(old, ())}
 
 
 def never_cast(tensors: Model | Mapping[str, Tensor]) -> Collection[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from loadstone._models.model import Model
 from loadstone._models.opening import no_collections
-from loadstone._models.quantization.replacing import replacing
 from loadstone._models.quantization.settings import without_settings
 from loadstone._models.quantization.weights import decode_weights
+from loadstone._models.replacing import replacing
 from loadstone._tensors.tensor import Tensor
 
 

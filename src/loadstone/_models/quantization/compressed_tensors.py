@@ -8,6 +8,7 @@ from loadstone._engine import views
 from loadstone._engine.boxes import Shape
 from loadstone._engine.node import Node
 from loadstone._errors import FormatError
+from loadstone._models.patterns import starts_like
 from loadstone._models.quantization.groups import (
     FLOATS,
     Decoded,
@@ -21,7 +22,6 @@ from loadstone._models.quantization.groups import (
     is_narrow,
 )
 from loadstone._models.quantization.nodes import E2M1, Coding, Dequantized, Rescaled, exponents
-from loadstone._models.quantization.patterns import starts_like
 from loadstone._models.quantization.settings import Settings
 from loadstone._text import quoted
 

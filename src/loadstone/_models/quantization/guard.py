@@ -60,7 +60,9 @@ def _go_together(old: list[str], new: list[str]) -> bool:
     if _differences(old) == _differences(new):
         return True
     parts = [name.rpartition(".") for name in new]
-    all_new = not any(was.endswith(f".{leaf}") for was, (_, _, leaf) in zip(old, parts, strict=True))
+    all_new = not any(
+        was.endswith(f".{leaf}") for was, (_, _, leaf) in zip(old, parts, strict=True)
+    )
     return all_new and len({module for module, _, _ in parts}) == 1
 
 
