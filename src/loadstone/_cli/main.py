@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from loadstone import LoadstoneError, __version__
+from loadstone import LoadstoneError, __version__, _kernels
 from loadstone._cli.output import complain
 from loadstone._errors import io_error
 
@@ -52,8 +52,18 @@ class _Commands(click.Group):
                 ctx.exit(130)
 
 
+def _kernels_line() -> str:
+    if _kernels.enabled():
+        return f"kernels: native ({_kernels.in_use()})"
+    if len(_kernels.available()) > 1:
+        return "kernels: NumPy, as LOADSTONE_KERNELS asks"
+    return "kernels: NumPy, which is slower. Reinstall with a C compiler to build the native ones."
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="loadstone")
+@click.version_option(
+    __version__, prog_name="loadstone", message=f"%(prog)s, version %(version)s\n{_kernels_line()}"
+)
 def cli() -> None:
     """Look inside model checkpoints and convert them, with no framework and no code run."""
 

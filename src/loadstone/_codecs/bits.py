@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loadstone._kernels import enabled, native
 from loadstone._numpy import Array, np
 
 
@@ -25,6 +26,10 @@ def unpack(
     """
     rows = as_byte_rows(packed)
     count = check_codes(rows, bits, count, high_first)
+    if enabled() and rows.size:
+        codes = np.empty((*rows.shape[:-1], count), np.uint8)
+        native.unpack(codes, rows, rows.size // rows.shape[-1], bits, high_first)
+        return codes
     if 8 % bits == 0:
         shifts = range(0, 8, bits)[:: -1 if high_first else 1]
         codes = np.stack([rows >> shift & (1 << bits) - 1 for shift in shifts], axis=-1)
@@ -52,3 +57,22 @@ def pack(codes: Array, bits: int) -> Array:
     for place in range(1, per_byte):
         packed |= (codes[..., place::per_byte] & (1 << bits) - 1) << place * bits
     return packed
+
+
+def unpack_planes(packed: Array, bits: int, run: int) -> Array:
+    """Flat codes, where each `run` bytes give their lowest `bits` bits, then the next, and so on.
+
+    ggml packs codes in this order, which suits vector instructions. `run` is a power of two.
+    """
+    words = np.ascontiguousarray(packed).reshape(-1).view(f"u{min(run, 8)}")  # fewer operations
+    mask = words.dtype.type(int.from_bytes(bytes([(1 << bits) - 1]) * words.itemsize))
+    out = np.empty((words.nbytes // run, 8 // bits), f"V{run}")
+    for place in range(8 // bits):
+        out[:, place] = (words >> place * bits & mask).view(out.dtype)
+    return out.reshape(-1).view(np.uint8)
+
+
+def pack_planes(codes: Array, bits: int, run: int) -> Array:
+    """The reverse of `unpack_planes`, along the last axis."""
+    planes = codes.reshape(-1, 8 // bits, run).swapaxes(1, 2)
+    return pack(planes, bits).reshape(*codes.shape[:-1], -1)

@@ -8,7 +8,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loadstone._codecs.floats import Losses, Typed, steps, store, to_float32, writable
+from loadstone._codecs.floats import (
+    Losses,
+    Typed,
+    kernel_writes,
+    steps,
+    store,
+    to_float32,
+    writable,
+)
+from loadstone._kernels import enabled, native
 from loadstone._numpy import Array, np
 
 MAGNITUDE_BINS = 1 << 16
@@ -22,6 +31,9 @@ def weighted_sum(
     The terms have as many elements as `out`, which is C-contiguous and may be one of them.
     """
     out, terms = writable(out), [term.flat() for term in terms]
+    if kernel_writes(out.dtype):
+        pairs = tuple(zip(map(Typed.for_kernel, terms), weights, strict=True))
+        return Losses(*native.weighted_sum(out.for_kernel(), pairs, divisor))
     losses = Losses()
     with np.errstate(all="ignore"):
         for span in steps(out.array.size):
@@ -49,6 +61,12 @@ def count_magnitudes(
             patterns whose high 16 bits it is.
     """
     values, base = values.flat(), base and base.flat()
+    if enabled():
+        origin = base and base.for_kernel()
+        native.count_magnitudes(
+            counts, values.for_kernel(), origin, -1 if prefix is None else prefix
+        )
+        return
     with np.errstate(all="ignore"):
         for span in steps(values.array.size):
             delta = to_float32(values.part(span))
@@ -95,6 +113,10 @@ def add_tasks(
     """
     out, base = writable(out), base.flat()
     tasks = [task._replace(values=task.values.flat()) for task in tasks]
+    if kernel_writes(out.dtype):
+        ends = out.for_kernel(), base.for_kernel()
+        described = tuple(map(_for_kernel, tasks))
+        return Losses(*native.add_tasks(*ends, described, elect, normalize, scale))
     losses = Losses()
     with np.errstate(all="ignore"):
         for span in steps(out.array.size):
@@ -112,6 +134,12 @@ def add_tasks(
             total *= np.float32(scale)
             losses = losses.plus(store(out.part(span), origin + total))
     return losses
+
+
+def _for_kernel(task: Task) -> tuple[tuple[Array, int], float, float, int, Array | None, float]:
+    ties_end = task.values.array.size if task.ties_end is None else task.ties_end
+    keep = None if task.keep is None else np.ascontiguousarray(task.keep, np.bool_)
+    return task.values.for_kernel(), task.weight, task.threshold, ties_end, keep, task.rescale
 
 
 def _term(task: Task, span: slice, origin: Array) -> Array:

@@ -5,8 +5,18 @@ from __future__ import annotations
 from functools import cache
 
 from loadstone._codecs.bits import as_byte_rows, check_codes, unpack
-from loadstone._codecs.floats import Losses, Typed, narrow, store, to_float32, writable
-from loadstone._dtypes import DType
+from loadstone._codecs.floats import (
+    KERNEL_TYPES,
+    Losses,
+    Typed,
+    kernel_writes,
+    narrow,
+    store,
+    to_float32,
+    writable,
+)
+from loadstone._dtypes import FLOAT32, DType
+from loadstone._kernels import native
 from loadstone._numpy import Array, np
 
 
@@ -49,17 +59,35 @@ def dequantize(
     rows, columns = out.array.shape
     packed = as_byte_rows(packed)
     check_codes(packed, bits, columns, high_first)
-    group_of = np.arange(columns) // groups if isinstance(groups, int) else groups
-    shape = rows, int(group_of.max(initial=-1)) + 1
+    if not out.array.size:
+        return Losses()
+    count = -(-columns // groups) if isinstance(groups, int) else int(groups.max()) + 1
+    scales = _per_group(scales, rows, count)
+    zeros = None if zeros is None else _per_group(zeros, rows, count)
+    biases = None if biases is None else _per_group(biases, rows, count)
+    table = None if table is None else np.require(table[: 1 << bits], np.float32, "CA")
+    out = writable(out)
+
+    if kernel_writes(out.dtype) and product_dtype in (None, *KERNEL_TYPES):
+        if isinstance(groups, int):
+            group_of, size = None, groups
+            if columns == count * size and columns * bits == packed.shape[-1] * 8:
+                rows = 1  # with no padding the rows are one stream, and short ones cost nothing
+        else:
+            group_of, size = np.require(groups, np.int32, "CA"), 0
+        codes = packed, rows, bits, high_first
+        scaling = table, zeros, scales, biases, group_of, size, factor
+        product_type = KERNEL_TYPES[product_dtype or FLOAT32]
+        return Losses(*native.dequantize(out.for_kernel(), *codes, *scaling, product_type))
 
     def spread(field: Array) -> Array:
-        field = np.asarray(field, np.float32)
-        wide = field.ndim and field.shape[-1] > shape[1]
-        return np.broadcast_to(field[..., : shape[1]] if wide else field, shape)[:, group_of]
+        if isinstance(groups, int):
+            return np.repeat(field, min(groups, columns), axis=1)[:, :columns]
+        return field[:, groups]
 
-    codes = unpack(packed, bits, columns, high_first=high_first)
+    unpacked = unpack(packed, bits, columns, high_first=high_first)
     with np.errstate(all="ignore"):
-        values = codes.astype(np.float32) if table is None else table[codes]
+        values = unpacked.astype(np.float32) if table is None else table[unpacked]
         if zeros is not None:
             values -= spread(zeros)
         values *= spread(scales)
@@ -70,4 +98,10 @@ def dequantize(
             values = to_float32(product)
         if biases is not None:
             values += spread(biases)
-        return store(writable(out), values.reshape(-1))
+        return store(out, values.reshape(-1))
+
+
+def _per_group(field: Array, rows: int, groups: int) -> Array:
+    """A float32 for each group of each row. The columns may not reach a field's last groups."""
+    field = np.atleast_1d(field)[..., :groups]
+    return np.require(np.broadcast_to(field, (rows, groups)), np.float32, "CA")

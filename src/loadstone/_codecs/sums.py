@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 from loadstone._codecs.floats import Typed, steps, to_float32
+from loadstone._kernels import enabled, native
 from loadstone._numpy import Array, np
 
 _LANES = 16
@@ -39,6 +40,9 @@ class Products(NamedTuple):
 def products(a: Typed, b: Typed | None = None, base: Typed | None = None) -> Products:
     """The dot products of `a - base` and `b - base`, subtracted in float32. `b` defaults to `a`."""
     a, b, base = a.flat(), (b or a).flat(), base and base.flat()
+    if enabled():
+        origin = base and base.for_kernel()
+        return Products(*native.products(a.for_kernel(), b.for_kernel(), origin))
     aa, ab, bb = _Sum(), _Sum(), _Sum()
     with np.errstate(all="ignore"):
         for span in steps(a.array.size):
@@ -68,6 +72,8 @@ class Summary(NamedTuple):
 def summarize(values: Typed, centre: float = 0.0) -> Summary:
     """Count and sum values. With a `centre` near their mean, little cancels in their variance."""
     values = values.flat()
+    if enabled():
+        return Summary(*native.summarize(values.for_kernel(), centre))
     nan = inf = zeros = 0
     least, most, total, squares = math.inf, -math.inf, _Sum(), _Sum()
     with np.errstate(all="ignore"):
@@ -88,6 +94,9 @@ def summarize(values: Typed, centre: float = 0.0) -> Summary:
 def count_patterns(counts: Array, values: Array) -> None:
     """Add to the int64 count of each of the 256 or 65,536 bit patterns of 1- or 2-byte values."""
     bits = np.ascontiguousarray(values).reshape(-1).view(f"u{values.itemsize}")
+    if enabled():
+        native.count_patterns(counts, bits, values.itemsize == 2)
+        return
     for span in steps(bits.size):
         counts += np.bincount(bits[span], minlength=len(counts))
 
@@ -98,6 +107,9 @@ def count_bins(counts: Array, values: Typed, least: float, most: float) -> None:
     The last bin includes `most`. Values outside, and NaN, are not counted.
     """
     values, bins = values.flat(), len(counts)
+    if enabled():
+        native.count_bins(counts, values.for_kernel(), least, most)
+        return
     with np.errstate(all="ignore"):
         for span in steps(values.array.size):
             x = to_float32(values.part(span)).astype(np.float64)
@@ -125,6 +137,8 @@ class Comparison(NamedTuple):
 def compare(a: Typed, b: Typed, rtol: float = 0.0, atol: float = 0.0) -> Comparison:
     """How far two runs of values lie apart, worked out in float64."""
     a, b = a.flat(), b.flat()
+    if enabled():
+        return Comparison(*native.compare(a.for_kernel(), b.for_kernel(), rtol, atol))
     unlike = changed = mismatched = 0
     max_abs = max_rel = 0.0
     sums = [_Sum() for _ in range(4)]

@@ -1,180 +1,139 @@
-"""Dequantizing ggml's blocks.
+"""Tensors that are decoded from ggml's blocks, or encoded into them.
 
-Every type comes down to small integers, and a scale and perhaps an offset for each run of them.
-The float32 operations are ggml's own, in its order, so that the results agree to the bit.
+A node of blocks is uint8, with the bytes of one block along its last axis.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import cache
-from typing import Any
+from collections.abc import Hashable
 
-from loadstone._dtypes import FLOAT32
-from loadstone._engine.boxes import Box, whole
+from loadstone._codecs import ggml
+from loadstone._codecs.floats import Typed, to_float32
+from loadstone._dtypes import FLOAT32, UINT8
+from loadstone._engine.boxes import Box, Shape, whole
 from loadstone._engine.computed import Blockwise
-from loadstone._engine.node import Node
-from loadstone._engine.reader import Reader
+from loadstone._engine.node import Node, Unreadable
+from loadstone._engine.reader import Reader, blame
+from loadstone._engine.views import reshape
+from loadstone._errors import FormatError, LoadstoneError
 from loadstone._numpy import Array, np
 
-_STEP = 1 << 18  # values: the several passes over them stay in the cache
+
+def decode_blocks(blocks: Node, encoding: str, shape: Shape) -> Node:
+    """The float32 values of little-endian blocks."""
+    return reshape(_Decoded(blocks, encoding), shape)
 
 
-def _bytes(field: Array) -> Array:
-    """A field of every block, end to end. NumPy is far quicker on one run than on short rows."""
-    return np.ascontiguousarray(field).view(np.uint8)
+def encode_blocks(node: Node, encoding: str) -> Node:
+    """The blocks of a float tensor whose rows are a whole number of them.
 
-
-def _unpack(packed: Array, bits: int, run: int, shift: int = 0) -> Array:
-    """Each `run` bytes give their lowest `bits` bits, then the next lowest, and so on.
-
-    The results are moved left by `shift`.
+    Their shape is `(*node.shape[:-1], blocks in a row, bytes in a block)`. Reading them raises
+    FormatError if a value is not finite, or too large for the encoding.
     """
-    words = packed.view(f"u{min(run, 8)}")  # several bytes in each operation
-    mask = words.dtype.type(int.from_bytes(bytes([(1 << bits) - 1 << shift]) * words.itemsize))
-    out = np.empty((packed.size // run, 8 // bits), f"V{run}")
-    for place in range(8 // bits):
-        right = place * bits - shift
-        plane = words >> right if right >= 0 else words << -right
-        plane &= mask
-        out[:, place] = plane.view(out.dtype)
-    return out.reshape(-1).view(np.uint8)
+    size = ggml.BLOCK_TYPES[encoding].values
+    return _Encoded(reshape(node, (*node.shape[:-1], node.shape[-1] // size, size)), encoding)
 
 
-def _signed(quants: Array, zero: int) -> Array:
-    quants -= np.uint8(zero)
-    return quants.view(np.int8)
+def stored_blocks(node: Node) -> tuple[str, Node] | None:
+    """The encoding and little-endian blocks of a tensor that is just as a GGUF file has it.
+
+    The blocks have the rows of the file, which for a diffusion model may not be the tensor's.
+    """
+    if isinstance(node, Undecodable):
+        return node.stored
+    for inner in (node, *node.inputs()):
+        if isinstance(inner, _Decoded) and reshape(inner, node.shape).identity() == node.identity():
+            return inner.encoding, inner.operands[0]
+    return None
 
 
-def _factors(common: Array, own: Array | None = None) -> Array:
-    """A block's float16 factor, times those of its runs if they have any."""
-    wide = common.astype(np.float32)
-    if own is None:
-        return wide
-    return np.repeat(wide, own.size // wide.size) * own.reshape(-1)
+def from_big_endian(blocks: Node, encoding: str) -> Node:
+    return _Swapped(blocks.shape[-1], blocks, encoding)
 
 
-def _spread(out: Array, factors: Array) -> Array:
-    return np.repeat(factors, out.size // factors.size)
+class Undecodable(Unreadable):
+    """A tensor whose values cannot be read, though its blocks can be copied."""
+
+    __slots__ = ("stored",)
+
+    def __init__(self, shape: Shape, error: LoadstoneError, encoding: str, blocks: Node) -> None:
+        super().__init__(shape, FLOAT32, error)
+        self.stored = encoding, blocks
 
 
-def _scale(out: Array, quants: Array, scales: Array) -> None:
-    out[...] = quants
-    np.multiply(_spread(out, scales), out, out=out)
+class _Recoded(Blockwise):
+    """Each row along the last axis, a block or its values, becomes `length` bytes."""
 
+    __slots__ = ("encoding",)
 
-def _small_quants(blocks: Array) -> Array:
-    quants = _unpack(_bytes(blocks["low"]), 4, 16)
-    if "high" in (blocks.dtype.names or ()):
-        fifths = np.unpackbits(_bytes(blocks["high"].astype("<u4")), bitorder="little")
-        fifths *= np.uint8(16)
-        quants |= fifths
-    return quants
-
-
-def _q4_0(blocks: Array, out: Array) -> None:
-    _scale(out, _signed(_small_quants(blocks), 8), _factors(blocks["scale"]))
-
-
-def _q5_0(blocks: Array, out: Array) -> None:
-    _scale(out, _signed(_small_quants(blocks), 16), _factors(blocks["scale"]))
-
-
-def _q4_1_or_q5_1(blocks: Array, out: Array) -> None:
-    _scale(out, _small_quants(blocks), _factors(blocks["scale"]))
-    out += _spread(out, _factors(blocks["offset"]))
-
-
-def _q8(blocks: Array, out: Array) -> None:
-    _scale(out, _bytes(blocks["low"]).view(np.int8), _factors(blocks["scale"]))
-
-
-def _q2_k(blocks: Array, out: Array) -> None:
-    runs = _bytes(blocks["runs"])
-    _scale(out, _unpack(_bytes(blocks["low"]), 2, 32), _factors(blocks["scale"], runs & 15))
-    out -= _spread(out, _factors(blocks["offset"], runs >> 4))
-
-
-def _q3_k(blocks: Array, out: Array) -> None:
-    runs = _unpack(_bytes(blocks["runs"]), 4, 8) | _unpack(_bytes(blocks["runs_high"]), 2, 4, 4)
-    quants = _unpack(_bytes(blocks["low"]), 2, 32)
-    quants |= _unpack(_bytes(blocks["high"]), 1, 32, 2)
-    _scale(out, _signed(quants, 4), _factors(blocks["scale"], _signed(runs, 32)))
-
-
-def _q4_k_or_q5_k(blocks: Array, out: Array) -> None:
-    # Eight scales and eight offsets of 6 bits. The first four of each have a byte to themselves,
-    # whose spare bits top up the nibbles that hold the last four.
-    first, second, nibbles = _bytes(blocks["runs"]).view(np.uint32).reshape(-1, 3).T
-    scales, offsets = (
-        np.stack([own & 0x3F3F3F3F, rest & 0x0F0F0F0F | own >> 2 & 0x30303030], 1).view(np.uint8)
-        for own, rest in ((first, nibbles), (second, nibbles >> 4))
-    )
-    quants = _unpack(_bytes(blocks["low"]), 4, 32)
-    if "high" in (blocks.dtype.names or ()):
-        quants |= _unpack(_bytes(blocks["high"]), 1, 32, 4)
-    _scale(out, quants, _factors(blocks["scale"], scales))
-    out -= _spread(out, _factors(blocks["offset"], offsets))
-
-
-def _q6_k(blocks: Array, out: Array) -> None:
-    quants = _unpack(_bytes(blocks["low"]), 4, 64)
-    quants |= _unpack(_bytes(blocks["high"]), 2, 32, 4)
-    runs = _bytes(blocks["runs"]).view(np.int8)
-    _scale(out, _signed(quants, 32), _factors(blocks["scale"], runs))
-
-
-# A block's fields, in NumPy's codes, and the function that writes the values of such blocks.
-DECODERS: dict[str, tuple[str, Callable[[Array, Array], None]]] = {
-    "Q4_0": ("scale:f2 low:V16", _q4_0),
-    "Q4_1": ("scale:f2 offset:f2 low:V16", _q4_1_or_q5_1),
-    "Q5_0": ("scale:f2 high:u4 low:V16", _q5_0),
-    "Q5_1": ("scale:f2 offset:f2 high:u4 low:V16", _q4_1_or_q5_1),
-    "Q8_0": ("scale:f2 low:V32", _q8),
-    "Q2_K": ("runs:V16 low:V64 scale:f2 offset:f2", _q2_k),
-    "Q3_K": ("high:V32 low:V64 runs:V8 runs_high:V4 scale:f2", _q3_k),
-    "Q4_K": ("scale:f2 offset:f2 runs:V12 low:V128", _q4_k_or_q5_k),
-    "Q5_K": ("scale:f2 offset:f2 runs:V12 high:V32 low:V128", _q4_k_or_q5_k),
-    "Q6_K": ("low:V128 high:V64 runs:V16 scale:f2", _q6_k),
-    "Q8_K": ("scale:f4 low:V256 sums:V32", _q8),
-}
-
-
-@cache
-def _layout(encoding: str, byteorder: str) -> np.dtype[Any]:
-    fields = [field.split(":") for field in DECODERS[encoding][0].split()]
-    mark = ">" if byteorder == "big" else "<"
-    return np.dtype([(name, mark + code) for name, code in fields])
-
-
-class Dequantized(Blockwise):
-    """From the bytes of one block along the last axis to its values."""
-
-    __slots__ = ("_byteorder", "_encoding")
-
-    def __init__(self, blocks: Node, encoding: str, values: int, byteorder: str) -> None:
-        super().__init__((*blocks.shape[:-1], values), FLOAT32, blocks)
-        self._encoding, self._byteorder = encoding, byteorder
+    def __init__(self, length: int, rows: Node, encoding: str) -> None:
+        super().__init__((*rows.shape[:-1], length), UINT8, rows)
+        self.encoding = encoding
 
     def parameters(self) -> Hashable:
-        return self._encoding, self._byteorder
+        return self.encoding
+
+
+class _Swapped(_Recoded):
+    __slots__ = ()
 
     def decode(self, *rows: Array) -> Array:
-        out = np.empty((len(rows[0]), self.shape[-1]), np.float32)
-        self._decode_into(rows[0], out)
-        return out
+        blocks = np.ascontiguousarray(rows[0]).view(ggml.layout(self.encoding, "big"))
+        return blocks.astype(ggml.layout(self.encoding)).view(np.uint8)
+
+
+class _Encoded(_Recoded):
+    __slots__ = ()
+
+    def __init__(self, values: Node, encoding: str) -> None:
+        super().__init__(ggml.BLOCK_TYPES[encoding].nbytes, values, encoding)
+
+    def decode(self, *rows: Array) -> Array:
+        values = Typed(rows[0], self.operands[0].dtype)
+        blocks = ggml.encode(values, self.encoding)
+        if blocks is not None:
+            return blocks
+        peak = np.abs(to_float32(values)).max()
+        if np.isfinite(peak):
+            raise _UnfitError(
+                f"it has values up to {peak:.3g}, which are too large for {self.encoding} blocks. "
+                "Write the model in bfloat16 or float32."
+            )
+        raise _UnfitError(
+            f"it has values that are not finite ({peak}), so it cannot be quantized to "
+            f"{self.encoding}. Run `loadstone stats` to find them, and use an earlier checkpoint."
+        )
+
+    def fill(self, box: Box, out: Array, reader: Reader) -> None:
+        try:
+            super().fill(box, out, reader)
+        except _UnfitError as error:
+            raise blame(FormatError(str(error)), reader.name) from None
+
+
+class _UnfitError(Exception):
+    """Values cannot be encoded. Only `fill` knows the name of their tensor."""
+
+
+class _Decoded(Blockwise):
+    __slots__ = ("encoding",)
+
+    def __init__(self, blocks: Node, encoding: str) -> None:
+        super().__init__((*blocks.shape[:-1], ggml.BLOCK_TYPES[encoding].values), FLOAT32, blocks)
+        self.encoding = encoding
+
+    def parameters(self) -> Hashable:
+        return self.encoding
+
+    def decode(self, *rows: Array) -> Array:
+        out = Typed.empty((len(rows[0]), self.shape[-1]), FLOAT32)
+        ggml.decode(out, rows[0], self.encoding)
+        return out.array
 
     def fill(self, box: Box, out: Array, reader: Reader) -> None:
         if out.shape[-1] < self.shape[-1] or not out.flags.c_contiguous:
             super().fill(box, out, reader)
             return
         (blocks,) = self.operands
-        self._decode_into(blocks.take((*box[:-1], *whole(blocks.shape[-1:])), reader), out)
-
-    def _decode_into(self, data: Array, out: Array) -> None:
-        blocks = data.reshape(-1).view(_layout(self._encoding, self._byteorder))
-        values, flat = self.shape[-1], out.reshape(-1)
-        decode, step = DECODERS[self._encoding][1], _STEP // values
-        with np.errstate(all="ignore"):  # a scale may be infinite
-            for at in range(0, len(blocks), step):
-                decode(blocks[at : at + step], flat[at * values : (at + step) * values])
+        data = blocks.take((*box[:-1], *whole(blocks.shape[-1:])), reader)
+        ggml.decode(Typed(out, FLOAT32), data, self.encoding)

@@ -1,48 +1,28 @@
-"""ggml's types, and where the tensors of one GGUF file lie."""
+"""Where the tensors of one GGUF file lie, and what they hold."""
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from math import prod
-from typing import NamedTuple
 
+from loadstone._codecs.ggml import BLOCK_TYPES, DECODABLE, NEED_TABLES, BlockType
 from loadstone._dtypes import DTYPES, FLOAT32, UINT8
-from loadstone._engine.node import Unreadable
+from loadstone._engine.boxes import Shape
+from loadstone._engine.node import Node, Unreadable
 from loadstone._engine.stored import Stored
-from loadstone._engine.views import reshape
 from loadstone._errors import FormatError
-from loadstone._formats.gguf.blocks import DECODERS, Dequantized
+from loadstone._formats.gguf.blocks import Undecodable, decode_blocks, from_big_endian
 from loadstone._formats.gguf.header import Header, Record
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 
 ALIGNMENT = "general.alignment"
 _USUAL_ALIGNMENT = 32
+ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+"""With a tensor's name. ComfyUI-GGUF notes it when it reshapes a tensor to fit blocks."""
+_MOST_AXES = 64  # NumPy's limit
 
-
-class _Type(NamedTuple):
-    name: str
-    values: int
-    nbytes: int
-    """Of one block."""
-
-
-_TYPES = {
-    number: _Type(*fields)
-    for number, fields in {
-        **{0: ("float32", 1, 4), 1: ("float16", 1, 2), 28: ("float64", 1, 8)},
-        **{30: ("bfloat16", 1, 2), 24: ("int8", 1, 1), 25: ("int16", 1, 2)},
-        **{26: ("int32", 1, 4), 27: ("int64", 1, 8)},
-        **{2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24)},
-        **{8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 36)},
-        **{10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110), 12: ("Q4_K", 256, 144)},
-        **{13: ("Q5_K", 256, 176), 14: ("Q6_K", 256, 210), 15: ("Q8_K", 256, 292)},
-        **{16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74), 18: ("IQ3_XXS", 256, 98)},
-        **{19: ("IQ1_S", 256, 50), 20: ("IQ4_NL", 32, 18), 21: ("IQ3_S", 256, 110)},
-        **{22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136), 29: ("IQ1_M", 256, 56)},
-        **{34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17)},
-        **{40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18)},
-    }.items()
-}
+_TYPES = {kind.type_id: kind for kind in BLOCK_TYPES.values()}
 _DISPUTED = 41  # revisions of ggml give this number to different types
 
 
@@ -68,7 +48,8 @@ def tensors_of(header: Header, first: Header) -> list[tuple[str, Tensor]]:
             if following and record.offset + (size or 1) > following.offset:
                 raise file.damaged(f"{what} overlaps tensor {quoted(following.name)}")
             following = record
-        tensors[index] = _tensor(header, record, kind, start + record.offset)
+        shape = _true_shape(header, first, record)
+        tensors[index] = _tensor(header, record, kind, start + record.offset, shape)
     return [(record.name, tensors[index]) for index, record in enumerate(header.records)]
 
 
@@ -97,18 +78,53 @@ def _alignment(header: Header, first: Header) -> int:
     return alignment
 
 
-def _tensor(header: Header, record: Record, kind: _Type | None, offset: int) -> Tensor:
-    source, shape = header.file.source, record.shape
-    if kind and kind.name in DTYPES:
-        return Tensor(Stored(source, offset, DTYPES[kind.name], shape, byteorder=header.byteorder))
-    if kind and kind.name in DECODERS:
-        blocks = Stored(source, offset, UINT8, (*shape[:-1], shape[-1] // kind.values, kind.nbytes))
-        values = Dequantized(blocks, kind.name, kind.values, header.byteorder)
-        return Tensor(reshape(values, shape), kind.name)
-    encoding = kind.name if kind else f"ggml-type-{record.type_id}"
-    error = FormatError(
-        header.file.label,
+def _true_shape(header: Header, first: Header, record: Record) -> Shape:
+    key = ORIGINAL_SHAPE + record.name
+    shape = header.metadata.get(key, first.metadata.get(key))
+    if shape is None:
+        return record.shape
+    sizes = isinstance(shape, list) and all(type(size) is int and size > 0 for size in shape)
+    if not sizes or len(shape) > _MOST_AXES or prod(shape) != prod(record.shape):
+        raise header.file.damaged(
+            f"its {quoted(key)} is not a shape of the {prod(record.shape):,} values of that tensor"
+        )
+    return tuple(shape)
+
+
+def _tensor(
+    header: Header, record: Record, kind: BlockType | None, offset: int, shape: Shape
+) -> Tensor:
+    source, label = header.file.source, header.file.label
+    if kind is None:
+        encoding = f"ggml-type-{record.type_id}"
+        return Tensor(Unreadable(shape, FLOAT32, _cannot_decode(label, encoding)), encoding)
+    encoding = kind.name
+    if encoding in DTYPES:
+        return Tensor(Stored(source, offset, DTYPES[encoding], shape, byteorder=header.byteorder))
+
+    *rows, length = record.shape
+    blocks: Node = Stored(source, offset, UINT8, (*rows, length // kind.values, kind.nbytes))
+    if header.byteorder == "big":
+        if encoding not in DECODABLE or encoding in NEED_TABLES:  # no writer defines their order
+            error = _cannot_decode(label, f"big-endian {encoding}")
+            return Tensor(Unreadable(shape, FLOAT32, error), encoding)
+        blocks = from_big_endian(blocks, encoding)
+    if encoding not in DECODABLE:
+        error = _cannot_decode(label, encoding)
+    elif encoding in NEED_TABLES and not find_spec("gguf"):
+        error = FormatError(
+            label,
+            f"dequantizing {encoding} blocks needs the tables of the gguf package. "
+            "Run: pip install 'loadstone[gguf]'",
+        )
+    else:
+        return Tensor(decode_blocks(blocks, encoding, shape), encoding)
+    return Tensor(Undecodable(shape, error, encoding, blocks), encoding)
+
+
+def _cannot_decode(label: str, encoding: str) -> FormatError:
+    return FormatError(
+        label,
         f"loadstone cannot dequantize {encoding} blocks. Leave the tensor out, or get the model "
-        "in Q4_0 to Q8_0, a K-quant or F16.",
+        "in another type, such as Q4_K_M, Q8_0 or F16.",
     )
-    return Tensor(Unreadable(shape, FLOAT32, error), encoding)
