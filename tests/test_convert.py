@@ -134,7 +134,7 @@ def test_a_model_folder_takes_its_config_and_tokenizer_along(tmp_path, weights):
     assert (tmp_path / "new" / "spiece.model").read_text() == "spiece.model"
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "Llama-3.1", ".hidden"])
+@pytest.mark.parametrize("name", ["model.onnx", "model.7z", ".hidden"])
 def test_a_target_with_an_unknown_suffix(tmp_path, name):
     with pytest.raises(loadstone.FormatError, match="with / for a folder"):
         loadstone.save({}, tmp_path / name)

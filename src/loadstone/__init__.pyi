@@ -19,7 +19,7 @@ from ._models.checkpoint import Checkpoint as Checkpoint
 from ._saving.convert import convert as convert
 from ._saving.disk import create as create
 from ._saving.disk import raw as raw
-from ._saving.publish import WriteReport as WriteReport
+from ._saving.report import WriteReport as WriteReport
 from ._saving.save import save as save
 from ._tensors.combine import apply as apply
 from ._tensors.combine import concatenate as concatenate

@@ -66,6 +66,10 @@ class MissingFileError(SourceError, FileNotFoundError):
         self.errno, self.filename = errno.ENOENT, self._file
 
 
+class MissingPartError(MissingFileError, DamagedError):
+    """A set of files has a hole in it."""
+
+
 class MissingNameError(MismatchError, KeyError):
     """A name, prefix or pattern matches nothing."""
 

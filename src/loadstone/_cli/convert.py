@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import time
 from typing import Any
@@ -21,7 +20,6 @@ from loadstone._cli.options import (
 )
 from loadstone._cli.output import print_json, say, say_wrapped, table
 from loadstone._errors import UsageError
-from loadstone._saving.targets import parse_target
 from loadstone._text import counted, human_bytes, some
 
 
@@ -62,6 +60,12 @@ def _renames(
 @click.option(
     "--dtype", metavar="DTYPE", help="Cast floating tensors, to bf16 or fp16 for example."
 )
+@click.option("--quantize", metavar="TYPE", help="For GGUF: Q8_0, Q4_0, Q4_K_M, Q5_K_M or Q6_K.")
+@click.option(
+    "--format",
+    metavar="FORMAT",
+    help="safetensors, torch, gguf, npz or paddle, where TARGET's suffix does not say.",
+)
 @click.option("--max-shard-size", metavar="SIZE", help="Write shards of at most this, such as 5GB.")
 @click.option(
     "--tied",
@@ -98,29 +102,17 @@ def command(
         checkpoint = stack.enter_context(loadstone.open(source, limits=limits))
         if like is not None:
             options["like"] = stack.enter_context(loadstone.open(like, limits=limits))
-        if not dry_run and not force:
-            _require_new(checkpoint, target, options)
         if not dry_run and scheduler is not None:
             from loadstone._cli.scheduler import dask_executor
 
             options["executor"] = stack.enter_context(dask_executor(scheduler))
-        report = loadstone.convert(checkpoint, target, dry_run=dry_run, progress=True, **options)
+        report = loadstone.convert(
+            checkpoint, target, overwrite=force, dry_run=dry_run, progress=True, **options
+        )
     if as_json:
         print_json(report)
     else:
         _summarise(report, time.perf_counter() - started)
-
-
-def _require_new(checkpoint: loadstone.Checkpoint, target: str, options: dict[str, Any]) -> None:
-    place = parse_target(target)
-    paths = [place.path(place.name), place.path(place.index)]
-    # Only a plan can name the shards and the copied files, and making one takes time.
-    if os.path.isdir(place.folder or os.curdir) and (place.is_folder or options["max_shard_size"]):
-        plan = loadstone.convert(checkpoint, target, dry_run=True, **options)
-        paths += [*map(place.path, plan.copied), *plan.files]
-    for path in paths:
-        if os.path.lexists(path):
-            raise UsageError(path, "it already exists. Pass --force to replace it.")
 
 
 def _origin(report: loadstone.WriteReport, name: str) -> str:
@@ -133,7 +125,8 @@ def _origin(report: loadstone.WriteReport, name: str) -> str:
 
 def _summarise(report: loadstone.WriteReport, seconds: float) -> None:
     what = f"{counted(len(report.written), 'tensor')}, {human_bytes(report.nbytes)}"
-    shards = f" in {len(report.files) - 1} shards" if len(report.files) > 1 else ""
+    count = sum(not file.endswith(".index.json") for file in report.files)
+    shards = f" in {count} files" if count > 1 else ""
     where = report.target if shards else report.files[0]
     if report.dry_run:
         table(((name, _origin(report, name)) for name in [*report.written, *report.tied]), "<<")
@@ -150,5 +143,8 @@ def _summarise(report: loadstone.WriteReport, seconds: float) -> None:
         say_wrapped(f"Left out: {some(report.left_out, shown)}.")
     if report.copied:
         say_wrapped(f"Copied along: {some(report.copied, 12)}.")
+    if report.files_left_out:
+        shown = len(report.files_left_out) if report.dry_run else 12
+        say_wrapped(f"Left out, as no loader reads them: {some(report.files_left_out, shown)}.")
     for note in report.notes:
         say_wrapped(note)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import Any
+import contextlib
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from loadstone._formats.reading import Input
-from loadstone._limits import LimitUsage
+from loadstone._lazy import cached_property
+from loadstone._limits import Limits, LimitUsage
 from loadstone._storage.base import Root
 from loadstone._storage.folders import Folder
+from loadstone._storage.memory import Memory
+from loadstone._trees.contents import Contents
 
 
 class Listing:
@@ -18,6 +23,8 @@ class Listing:
         self.folder, self.label = folder, folder.label
         self.usage, self.limits = usage, usage.limits
         self.roots, self.verify = roots, verify
+        self.small_files: dict[str, bytes] = {}
+        """Those that have been read whole."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -48,5 +55,28 @@ class Listing:
         return Input(root, name, self.folder, usage, self.roots)
 
     def json(self, name: str) -> Any:
-        file = self.open(name)
-        return file.json(file.text("it"), "it")
+        if name not in self.small_files:
+            file = self.open(name)
+            with contextlib.closing(file.source.root):
+                self.small_files[name] = file.header(0, file.source.size, "it")
+        return parse_json(self.small_files[name], self.folder.describe(name), self.limits)
+
+
+class Assembled(NamedTuple):
+    contents: Contents
+    label: str
+    """The file or folder that was read, as messages call it."""
+    model_folder: Listing | None = None
+    """Where the config and tokenizer are, unless a lone file was named."""
+    name: str = ""
+    """The file that was read, or that led to the others."""
+    components: Mapping[str, Assembled] = MappingProxyType({})
+    """The subfolders that are part of the model, by their paths."""
+
+
+def parse_json(data: bytes, label: str, limits: Limits) -> Any:
+    """A file that a person may have edited, held to the limits."""
+    root = Memory(data)
+    root.label = label
+    file = Input(root, label, Folder(label), LimitUsage(limits), [])
+    return file.json(file.text("it"), "it")

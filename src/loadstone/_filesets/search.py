@@ -7,21 +7,27 @@ import re
 from collections.abc import Iterator
 
 from loadstone._errors import FormatError, LoadstoneError, MissingFileError
-from loadstone._formats.impostors import explain_folder
+from loadstone._filesets.hub_names import INDEX
+from loadstone._filesets.unsupported import explain_folder
 from loadstone._formats.reading import Input
 from loadstone._formats.tensorflow import files as tensorflow
 from loadstone._limits import DEFAULT_LIMITS, LimitUsage
 from loadstone._storage.folders import Folder
-from loadstone._text import quoted, some, suggestion
+from loadstone._storage.locate import url_hint
+from loadstone._text import some, suggestion
 
-INDEX = ".index.json"
 _DCP_METADATA = (".metadata", "__0.metadata")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.\w+$|$)")
 _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|pth\.tar|pt\.tar|ptl|jit|torchscript|ckpt(-\d+)?|pkl|pickle|gguf"
-    r"|np[yz]|pdparams|pdopt|keras|h5|hdf5|msgpack|flax|onnx|distcp|index|index\.json)$"
+    r"|np[yz]|pdparams|pdopt|keras|h5|hdf5|msgpack|flax|onnx|nemo|joblib|distcp|index|index\.json)$"
     r"|-\d{5}-of-\d{5}$|^checkpoint_\d+$",
     re.IGNORECASE,
+)
+# What Trainer and accelerate save beside a model.
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|dl_state_dict)"
+    r"(_\d+)?\.(bin|pt|pth|pkl)"
 )
 _NOT_WEIGHTS = re.compile(
     r"\.(jsonl?|txt|md|rst|ya?ml|toml|ini|cfg|py|ipynb|sh|log|csv|tsv|html|pdf|png|jpe?g|gif|svg"
@@ -31,6 +37,10 @@ _NOT_WEIGHTS = re.compile(
     r"|^(tokenizer|spiece|sentencepiece).*\.model$",
     re.IGNORECASE,
 )
+
+
+class NoSingleCheckpointError(FormatError):
+    """A folder holds none, or several."""
 
 
 def find(folder: Folder, name: str) -> str:
@@ -51,17 +61,12 @@ def find(folder: Folder, name: str) -> str:
         if (shard and shard[1] == name) or other == f"{name}.pdiparams":
             return other  # a prefix after all; reading this file tells what is wrong
     hint = f" Names that start with it: {some(longer, 4)}." if longer else ""
-    hint = suggestion(name, names) or hint or " Check the path."
+    hint = suggestion(name, names) or hint or url_hint(folder.describe(name)) or " Check the path."
     raise MissingFileError(folder.describe(name), f"there is no such file or folder.{hint}")
 
 
-def usual_weights(folder: Folder) -> str | None:
-    """The file that the folder's own loader would read."""
-    return next(filter(folder.has, _usual(folder)), None)
-
-
 def _search(folder: Folder) -> str:
-    if found := usual_weights(folder) or next(filter(folder.has, _DCP_METADATA), None):
+    if found := next(filter(folder.has, _DCP_METADATA), None):
         return found
     if folder.has(tensorflow.STATE):
         with _opened(folder, tensorflow.STATE) as file:
@@ -70,35 +75,25 @@ def _search(folder: Folder) -> str:
     if folder.has(tensorflow.VARIABLES):
         return tensorflow.VARIABLES
     names = [name for name in folder.names() if not name.startswith(".")]
-    candidates = _candidates(folder, [name for name in names if _WEIGHTS.search(name)], names)
+    weights = [name for name in names if _WEIGHTS.search(name)]
+    models = [name for name in weights if not _TRAINING_STATE.fullmatch(name)]
+    candidates = _candidates(folder, models, names) or _candidates(folder, weights, names)
     if not candidates:
         if error := explain_folder(folder, names):
             raise error
         others = (name for name in names if not _NOT_WEIGHTS.search(name) and folder.has(name))
         candidates = [only] if (only := next(others, "")) and not next(others, "") else []
     if len(candidates) == 1:
-        return _whole(folder, candidates[0])
+        return candidates[0]
     if candidates:
-        raise FormatError(
+        raise NoSingleCheckpointError(
             folder.label,
             f"the folder holds several checkpoints: {some(candidates, 20)}. Name the one to open.",
         )
     holds = f"It holds {some(names)}" if names else "It is empty, or cannot be listed"
-    raise FormatError(
+    raise NoSingleCheckpointError(
         folder.label, f"there is no checkpoint in the folder. {holds}; name the weights file."
     )
-
-
-def _usual(folder: Folder) -> Iterator[str]:
-    """The names that win over any other, best first. A listing may be empty or leave some out."""
-    names = None
-    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
-        yield stem + suffix + INDEX
-        names = folder.names() if names is None else names
-        indexes = [name for name in names if name.endswith(suffix + INDEX) and name[0] != "."]
-        if len(indexes) == 1:
-            yield indexes[0]
-        yield stem + suffix
 
 
 def _candidates(folder: Folder, weights: list[str], names: list[str]) -> list[str]:
@@ -117,7 +112,7 @@ def _candidates(folder: Folder, weights: list[str], names: list[str]) -> list[st
             key = stem if stem in present else name
         elif name.endswith(".distcp") or SHARD.fullmatch(name):
             key = name.rpartition(".")[2] + "/"
-        elif name.lower().endswith(".gguf") or tensorflow.V1_SHARD.fullmatch(name):
+        elif _SHARD_NUMBER.search(name):
             key = _SHARD_NUMBER.sub(r"-of-\1", name)
         else:
             key = name
@@ -132,18 +127,6 @@ def _candidates(folder: Folder, weights: list[str], names: list[str]) -> list[st
             data = data_files(file) - {models[0]}
             return [name for name in candidates if name not in data]
     return candidates
-
-
-def _whole(folder: Folder, name: str) -> str:
-    """Refuse to pass one shard off as the model. Other kinds of shard find their fellows."""
-    shard = not name.startswith("shard-") and _SHARD_NUMBER.search(name)
-    if shard and shard[1].lstrip("0") != "1" and name.endswith((".safetensors", ".bin")):
-        raise MissingFileError(
-            folder.label,
-            f"it holds the shard {quoted(name)}, but the other shards and their index are missing. "
-            "Download them, or name that file to open it alone.",
-        )
-    return name
 
 
 @contextlib.contextmanager

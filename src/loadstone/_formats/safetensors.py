@@ -74,7 +74,20 @@ def read(file: Input) -> Contents | None:
             source, start = Window(source, start, item.end - item.begin, name, checksums[name]), 0
         packed = item.code not in _DTYPES or item.code in _PACKED_BITS
         tensors[name] = Tensor(_node(source, start, item), item.code if packed else None)
+    for alias in _aliases(metadata, tensors):
+        fields.setdefault("ties", {})[alias] = metadata.pop(alias)
     return Contents("safetensors", entry.tree_of(fields, tensors, file), metadata)
+
+
+def _aliases(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> list[str]:
+    """safetensors' `save_model` maps each name that it drops to the one that it keeps."""
+    return [
+        key
+        for key, value in metadata.items()
+        if isinstance(value, str) and value in tensors and key not in tensors
+        if "." in key or key == value.rpartition(".")[2]
+        if not key.startswith("modelspec.")
+    ]
 
 
 def parse_header(file: Input, size: int) -> dict[str, Any]:
@@ -94,6 +107,8 @@ def parse_item(file: Input, name: str, fields: Any) -> _Item:
                 bits = prod(shape) * _PACKED_BITS.get(code, 8 * _DTYPES[code].itemsize)
                 if bits != 8 * (end - begin):
                     raise file.damaged(f"the size of tensor {quoted(name)} does not fit its shape")
+            elif not re.fullmatch(r"[A-Za-z]\w*", code) or prod(shape) > 8 * (end - begin):
+                raise file.damaged(f"tensor {quoted(name)} has no dtype that fits its bytes")
             if 0 <= begin <= end < 1 << 63:
                 return _Item(code, shape, begin, end)
     raise file.damaged(f"the header does not give {quoted(name)} a dtype, a shape and a place")

@@ -79,6 +79,14 @@ class Writer:
         raise NotImplementedError
 
 
+class Part(NamedTuple):
+    """One file of a target. It pickles, so that a worker can write it."""
+
+    writer: Any
+    """Has a `format`, and a `plan(document)` that gives the Layout."""
+    document: Any
+
+
 def note_lost_metadata(document: Document, notes: Notes) -> None:
     """For a format that has none. `format: pt` only ever spoke to readers of safetensors."""
     for key, value in (document.metadata or {}).items():

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
+from loadstone._filesets.hub_names import CONFIG, Loader
+from loadstone._lazy import cached_property
 from loadstone._limits import DEFAULT_LIMITS, Limits
 from loadstone._models.assets import Assets, render_json
 from loadstone._models.history import History, Names
@@ -16,8 +17,6 @@ from loadstone._text import quoted, some
 from loadstone._trees.contents import Records
 from loadstone._trees.naming import name_extras, name_tensors
 from loadstone._trees.rebuild import rebuild
-
-CONFIG = "config.json"
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Origin:
     roots: Sequence[Root] = ()
     """The files that closing the model closes."""
     imports: Sequence[tuple[str, str]] = ()
+    files: Sequence[str] = ()
+    """The entries of the model's folder that the weights were read from."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +50,12 @@ class Model:
     """The config where no asset holds it: `Contents.config`."""
     layout: str | None = None
     part_of: str | None = None
+    loader: Loader | None = None
+    """The library that looks for weights of the name that these had."""
+    components: Mapping[str, Model] = field(default_factory=dict)
+    """By their subfolders. Reach them through the functions in `components`."""
+    lists_components: bool = False
+    """Whether `tensors` are those of the components, under their paths."""
     history: History = field(default_factory=History)
 
     @classmethod
@@ -120,7 +127,7 @@ class Model:
 
     def closing_too(self, *others: Model) -> Model:
         """For a model whose tensors come from several: closing it closes them all."""
-        roots = [root for model in (self, *others) for root in model.origin.roots]
+        roots = list(dict.fromkeys(r for model in (self, *others) for r in model.origin.roots))
         return replace(self, origin=replace(self.origin, roots=roots))
 
     def borrowed(self) -> Model:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from loadstone._errors import MissingNameError
+from loadstone._models import components
 from loadstone._models.history import History
 from loadstone._models.model import Model
 from loadstone._tensors.tensor import Tensor
@@ -17,6 +19,11 @@ def subtree(model: Model, prefix: str) -> Model:
     """What lies under a prefix, with the prefix removed."""
     if not prefix:
         return model
+    if prefix.rstrip("./") in model.components:
+        part = components.split(model)[1][prefix.rstrip("./")]
+        history = History(prefix=f"{prefix.rstrip('./')}.", notes=model.history.notes)
+        if part.tensors:
+            return replace(part, history=history).closing_too(model)
     path, start = prefix.removesuffix("."), start_of(model, prefix)
     history = History(prefix=start, notes=model.history.notes)
     tensors = _under(model.tensors, start)

@@ -1,24 +1,23 @@
-"""Converting a checkpoint: open, transform, save, streaming."""
+"""Converting a checkpoint: open, assemble, transform, plan, commit."""
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from loadstone._dtypes import as_dtype
-from loadstone._loading.open import open
-from loadstone._models.checkpoint import model_of
+from loadstone._errors import UsageError
 from loadstone._models.model import Model
-from loadstone._models.opening import SourceLike
-from loadstone._saving.documents import make_document, text_metadata
+from loadstone._models.opening import SourceLike, open_model
 from loadstone._saving.like import require_like
-from loadstone._saving.publish import Plan, WriteReport
-from loadstone._saving.targets import PathLike, parse_target
+from loadstone._saving.planning import Options, Planner
+from loadstone._saving.report import WriteReport
+from loadstone._saving.targets import GGUF, Target, TargetLike, parse_target
+from loadstone._sizes import parse_size
 from loadstone._transforms.rename import Renames
 from loadstone._transforms.select import Globs
-from loadstone._transforms.steps import Adapters, Steps
-from loadstone._trees.plain import Notes
+from loadstone._transforms.steps import Adapters, Steps, effective_weights
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -28,70 +27,94 @@ if TYPE_CHECKING:
 
 def convert(
     source: SourceLike,
-    target: PathLike,
+    target: TargetLike,
     *,
+    dequantize: bool = False,
+    lora: Adapters = None,
     select: str | None = None,
+    layout: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     rename: Renames = (),
     recipe: RecipeLike = None,
     dtype: Any = None,
+    quantize: str | None = None,
+    like: SourceLike | None = None,
+    format: str | None = None,
     max_shard_size: int | str | None = None,
     tied: str = "once",
     executor: Executor | None = None,
+    overwrite: bool = True,
     dry_run: bool = False,
     progress: bool = False,
-    like: SourceLike | None = None,
-    dequantize: bool = False,
-    lora: Adapters = None,
-    layout: str | None = None,
 ) -> WriteReport:
-    """Write a checkpoint in another format or shape, atomically and in fixed memory.
+    """Write a model in another format or shape, in one pass, atomically and in fixed memory.
 
-    In order: `select` takes what is under a prefix, the `include` and `exclude` globs filter
-    names, the (regex, replacement) pairs of `rename` apply, then `recipe` (one or a list), and
-    `dtype` casts the floating tensors of 16 bits or more. The result must have the names and
-    shapes of the checkpoint `like`, if one is given. With an `executor`, each shard is written by
-    a task of its own. An existing target is replaced.
+    The arguments from `dequantize` to `quantize` apply in the order below.
+
+    Args:
+        source: Anything that `open` takes.
+        target: As for `save`. A model folder's config and tokenizer go along to a folder.
+        dequantize: Turn each quantised group into one ordinary weight.
+        lora: An adapter to merge, or a list of adapters or (adapter, scale) pairs.
+        select: Take what is under this prefix, and remove the prefix.
+        layout: "transformers" gives a GGUF, Meta or Megatron model that library's names and config.
+        include: Keep only the names that match one of these globs, or lie under one.
+        exclude: Leave out the names that do.
+        rename: (regex, replacement) pairs, each applied to every name.
+        recipe: A `Recipe`, a built-in's name or a TOML file, or a list of them.
+        dtype: Cast the floating weights. Quantised groups, counters and integers stay as they are.
+        quantize: For GGUF: "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M" or "Q6_K".
+        like: A checkpoint whose names and shapes the result must have.
+        format: As for `save`.
+        max_shard_size: As for `save`.
+        tied: As for `save`.
+        executor: Has each shard written by a task of its own.
+        overwrite: Whether files that are there may be replaced.
+        dry_run: Report, and write nothing.
+        progress: Show a bar, if standard error is a terminal.
+
+    Returns:
+        What was written, and what changed on the way.
+
+    Raises:
+        MismatchError: The steps do not fit the model, or the format cannot hold the result.
+        DamagedError: The source fails a checksum. The target is as it was.
+        SourceError: Reading or writing failed. The target is as it was.
+
+    Example:
+        >>> loadstone.convert("last.ckpt", "model/", select="state_dict", dtype="bf16")
     """
-    place, notes = parse_target(target), Notes()
-    steps = Steps(
+    place = parse_target(target, format)
+    _check_executor(executor, place)
+    wanted = None if dtype is None else as_dtype(dtype)
+    transform = Steps(
         select=select,
         layout=layout,
         include=include,
         exclude=exclude,
         rename=rename,
         recipe=recipe,
-        dtype=None if dtype is None else as_dtype(dtype),
+        dtype=None if place.suffix == GGUF else wanted,
     )
-    if executor is not None:
-        _require_executor(executor)
-    with open(source, dequantize=dequantize, lora=lora) as whole:
-        model = steps(model_of(whole))
-        history = model.history
-        for change, name in history.notes:
-            notes.add(change, name)
-        document = make_document(
-            model, place.writer, notes, metadata=_metadata(model) or None, tied=tied
-        )
+    size = None if max_shard_size is None else parse_size(max_shard_size)
+    planner = Planner(
+        place, Options(max_shard_size=size, tied=tied, dtype=wanted, quantize=quantize)
+    )
+
+    with contextlib.ExitStack() as files:
+        stored = files.enter_context(contextlib.closing(open_model(source)))
+        whole = effective_weights(stored, dequantize=dequantize, lora=lora)
+        files.callback(whole.close)
+        model = transform(whole)
         if like is not None:
-            with open(like, limits=model.limits) as reference:
-                require_like(document, reference, notes)
-        plan = Plan(document, place, max_shard_size, notes)
-        names = model.assets.names() if place.is_folder else []
-        companions = {name: partial(model.assets.read, name) for name in names}
+            model = require_like(model, like)
+        report = planner.add(model)
+        if not overwrite and not dry_run:
+            planner.plan.require_new()
         if not dry_run:
-            plan.write(
-                executor=executor, progress=progress, companions=companions, release=whole.close
-            )
-        return replace(
-            plan.report,
-            left_out=_in_order(history.left_out, model_of(whole)),
-            renamed={name: " + ".join(olds) for name, olds in history.sources.items()},
-            operations=dict(history.operations),
-            copied=tuple(companions),
-            dry_run=dry_run,
-        )
+            planner.plan.write(executor=executor, progress=progress, release=files.close)
+    return replace(report, left_out=_in_order(report.left_out, stored), dry_run=dry_run)
 
 
 def _in_order(names: tuple[str, ...], source: Model) -> tuple[str, ...]:
@@ -101,18 +124,17 @@ def _in_order(names: tuple[str, ...], source: Model) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: places.get(name, -1)))
 
 
-def _require_executor(executor: object) -> None:
+def _check_executor(executor: object, target: Target) -> None:
+    if executor is None:
+        return
     is_client = hasattr(executor, "get_executor")
     if is_client or not hasattr(executor, "submit"):
         hint = ". Pass client.get_executor()" if is_client else ""
         raise TypeError(
             f"an executor is a concurrent.futures.Executor, not {type(executor).__name__}{hint}"
         )
-
-
-def _metadata(model: Model) -> dict[str, str]:
-    metadata = text_metadata(model)
-    from_torch = any(module.startswith("torch") for module, _ in model.origin.imports)
-    if from_torch or model.format.startswith("torch"):
-        metadata.setdefault("format", "pt")  # transformers and diffusers look for it
-    return metadata
+    if not target.is_local:
+        raise UsageError(
+            target.label,
+            "workers need a folder that they all see. Name one, or use no executor.",
+        )

@@ -20,10 +20,12 @@ from loadstone._loading.edit import locate_editable
 from loadstone._models.checkpoint import Checkpoint
 from loadstone._models.model import Model, Origin
 from loadstone._saving.documents import make_document
-from loadstone._saving.targets import PathLike, Target, commit, parse_target
+from loadstone._saving.superseded import rest_of_set
+from loadstone._saving.targets import PathLike, Target, parse_target
 from loadstone._storage.descriptors import Descriptor
 from loadstone._storage.editable import EditableFile
-from loadstone._storage.staging import Staging
+from loadstone._storage.sinks.base import Superseded
+from loadstone._storage.sinks.local import LocalSink
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
 from loadstone._trees.naming import name_tensors
@@ -135,7 +137,9 @@ def create(
     block ends without an exception.
     """
     place = parse_target(target)
-    if place.writer.format != "safetensors":
+    if not place.is_local:
+        raise UsageError(place.label, "create makes a local file. Name one by its path.")
+    if place.suffix != ".safetensors":
         raise UsageError(place.label, "create makes safetensors. End the name with .safetensors.")
     planned = {name: Tensor(_Planned(name, spec)) for name, spec in specs.items()}
     model = Model.in_memory(planned)
@@ -147,8 +151,8 @@ def create(
 def _filling(place: Target, layout: Layout, metadata: dict[str, str]) -> Iterator[Checkpoint]:
     theirs: OSError | None = None
     try:
-        with Staging(place.folder or os.curdir, place.label) as staging:
-            path = staging.path(place.name)
+        with LocalSink(place.folder or os.curdir, place.label) as sink:
+            path = sink.staged(place.name)
             with contextlib.closing(Descriptor(path, "x")) as descriptor:
                 os.ftruncate(descriptor.number, layout.size)
                 ((_, header),) = layout.frame(())
@@ -176,7 +180,8 @@ def _filling(place: Target, layout: Layout, metadata: dict[str, str]) -> Iterato
                         theirs = error
                         raise
                 os.fsync(descriptor.number)  # other processes may have written too
-            commit(place, staging, [place.name], None)
+            names = [place.name]
+            sink.commit(names, lambda folder: Superseded(rest_of_set(folder, place.name, names)))
     except SourceError as error:
         if theirs and error.__cause__ is theirs:  # the block's own, not a failure to write
             raise theirs from theirs.__cause__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,21 +11,14 @@ from loadstone._errors import MismatchError, UsageError
 from loadstone._formats import entry
 from loadstone._formats.writing import Document, Writer
 from loadstone._models.model import Model
+from loadstone._models.ties import stored_name
 from loadstone._tensors.casts import is_wide_float
 from loadstone._tensors.tensor import Tensor, bare, dtype_of, node_of
 from loadstone._text import some
 from loadstone._trees.naming import name_tensors
 from loadstone._trees.plain import FLATTENED, Notes, Simplifier
 from loadstone._trees.rebuild import rebuild
-from loadstone._trees.ties import same_tensors
-
-
-def text_metadata(model: Model) -> dict[str, str]:
-    """Its metadata as writers take it."""
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, default=str)
-        for key, value in model.metadata.items()
-    }
+from loadstone._trees.ties import tied_names
 
 
 def make_document(
@@ -38,8 +30,13 @@ def make_document(
     metadata: Mapping[str, str] | None = None,
     tied: str = "once",
     checksums: bool = False,
+    is_remade: Callable[[str, str], bool] | None = None,
 ) -> Document:
-    """`change` is applied to each tensor."""
+    """`change` is applied to each tensor.
+
+    `is_remade` says whether the file's reader, given a tie's stored name, makes the other. If not,
+    that name gets a copy.
+    """
     if tied not in ("once", "copy"):
         raise UsageError(f"tied is 'once' or 'copy', not {tied!r}.")
     for key, value in (metadata or {}).items():
@@ -55,9 +52,22 @@ def make_document(
     tensors = name_tensors(tree, limits)
     require_readable([(name, node_of(tensor)) for name, tensor in tensors.items()])
     _require_writable(tensors, wanted, writer)
-    groups = same_tensors(tensors) if tied == "once" else []
-    ties = {alias: first for first, *aliases in groups for alias in aliases}
+    ties = _ties(tensors, is_remade, notes) if tied == "once" else {}
     return Document(tree, tensors, ties, None if metadata is None else dict(metadata), checksums)
+
+
+def _ties(
+    tensors: dict[str, Tensor], is_remade: Callable[[str, str], bool] | None, notes: Notes
+) -> dict[str, str]:
+    ties = {}
+    for names in tied_names(tensors):
+        stored = stored_name(names)
+        for alias in (name for name in names if name != stored):
+            if is_remade is None or is_remade(alias, stored):
+                ties[alias] = stored
+            else:
+                notes.add("The loader would not tie these again, so they are full copies", alias)
+    return ties
 
 
 def _plain_tree(

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from loadstone._errors import MismatchError
-from loadstone._formats.writing import Document
-from loadstone._models.checkpoint import Checkpoint, model_of
+from loadstone._models.model import Model
+from loadstone._models.opening import SourceLike, open_model
+from loadstone._models.ties import stored_name
 from loadstone._text import counted, quoted, some
-from loadstone._trees.plain import Notes
+from loadstone._trees.ties import tied_names
 
 
-def require_like(document: Document, reference: Checkpoint, notes: Notes) -> None:
+def require_like(model: Model, like: SourceLike) -> Model:
     """The names and shapes must agree. Files differ in whether they spell out a tie's names."""
-    ours = document.tensors
-    implied = {name for tie in reference.tied if any(n in ours for n in tie) for name in tie}
-    missing = [name for name in reference if name not in ours and name not in implied]
-    extra = [name for name in document.stored if name not in reference]
+    with contextlib.closing(open_model(like, limits=model.limits)) as opened:
+        ours, reference = model.tensors, opened.tensors
+    theirs_tied = {n for tie in tied_names(reference) if any(n in ours for n in tie) for n in tie}
+    aliases = {n for tie in tied_names(ours) for n in set(tie) - {stored_name(tie)}}
+    missing = [name for name in reference if name not in ours and name not in theirs_tied]
+    extra = [name for name in ours if name not in reference and name not in aliases]
     shapes = [
         f"{quoted(name)} is {tensor.shape}, not {reference[name].shape}"
         for name, tensor in ours.items()
@@ -29,11 +34,10 @@ def require_like(document: Document, reference: Checkpoint, notes: Notes) -> Non
         faults.append(f"In shape, {'; '.join(shapes)}.")
     if faults:
         raise MismatchError(
-            model_of(reference).label,
+            opened.label,
             f"the result would not be like this reference. {' '.join(faults)} Correct the recipe "
             "or the renaming, or name another reference.",
         )
-    for name in [*reference, *document.ties]:
-        if (name in ours) != (name in reference):
-            side = "the result" if name in ours else "the reference"
-            notes.add(f"Only {side} has these further names for a tied tensor", name)
+    note = "Only the {} has these further names for a tied tensor"
+    model = model.noting(note.format("reference"), (n for n in reference if n not in ours))
+    return model.noting(note.format("result"), (n for n in ours if n not in reference))

@@ -7,35 +7,62 @@ from typing import Any
 
 from loadstone._models.checkpoint import Checkpoint, model_of
 from loadstone._models.model import Model
-from loadstone._saving.documents import make_document, text_metadata
-from loadstone._saving.publish import Plan, WriteReport
-from loadstone._saving.targets import PathLike, parse_target
+from loadstone._saving.planning import Options, Planner
+from loadstone._saving.report import WriteReport
+from loadstone._saving.targets import TargetLike, parse_target
+from loadstone._sizes import parse_size
+from loadstone._tensors.resident import Resident
+from loadstone._tensors.tensor import node_of
 from loadstone._trees.collect import collect
 from loadstone._trees.plain import Notes
 
 
 def save(
     tree: Any,
-    target: PathLike,
+    target: TargetLike,
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     tied: str = "once",
+    format: str | None = None,
 ) -> WriteReport:
-    """Write any nesting of containers, plain values, tensors and objects with state, atomically.
+    """Write tensors and plain values, atomically and with no pickled code.
 
-    The suffix picks the format; a folder, or a name with no suffix, gets safetensors. A tensor
-    with several names is stored once, or under each with `tied="copy"`. A Checkpoint keeps
-    its own metadata unless other is given.
+    Args:
+        tree: Any nesting of containers, plain values, tensors, arrays and objects with state. A
+            `Checkpoint` from a model folder takes its config and tokenizer along to a folder.
+        target: A file, whose suffix picks the format; a folder, which gets safetensors; the URL
+            of either in an object store; or a binary file object, which is left open.
+        metadata: Text to store in the file. A `Checkpoint` keeps its own unless this is given.
+        max_shard_size: Write shards of at most this, such as "5GB", with an index.
+        tied: "once" stores a tensor with several names once, and "copy" under each name.
+        format: "safetensors", "torch", "gguf", "npz" or "paddle", where the suffix does not say.
+
+    Returns:
+        What was written, and what changed on the way.
+
+    Raises:
+        MismatchError: The format cannot hold a value. Nothing has been written.
+        SourceError: Writing failed. The target is as it was.
+
+    Example:
+        >>> loadstone.save({"model": model, "step": 7}, "state.safetensors")
     """
-    place, notes = parse_target(target), Notes()
-    if isinstance(tree, Checkpoint):
-        model = model_of(tree)
-        if metadata is None:
-            metadata = text_metadata(model) or None
-    else:
-        model = Model.in_memory(collect(tree, notes))
-    document = make_document(model, place.writer, notes, metadata=metadata, tied=tied)
-    plan = Plan(document, place, max_shard_size, notes)
-    plan.write()
-    return plan.report
+    place, notes = parse_target(target, format), Notes()
+    is_checkpoint = isinstance(tree, Checkpoint)
+    model = model_of(tree) if is_checkpoint else Model.in_memory(collect(tree, notes))
+    options = Options(
+        max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
+        tied=tied,
+        metadata=metadata,
+        is_torch=not is_checkpoint and _has_torch_tensors(model),
+    )
+    planner = Planner(place, options, notes)
+    report = planner.add(model)
+    planner.plan.write()
+    return report
+
+
+def _has_torch_tensors(model: Model) -> bool:
+    nodes = map(node_of, model.tensors.values())
+    return any(isinstance(node, Resident) and node._framework.name == "torch" for node in nodes)

@@ -17,10 +17,10 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future,
 from typing import Any, NamedTuple
 
 from loadstone._errors import LoadstoneError, SourceError, UsageError, diverted, warn
-from loadstone._formats.writing import Document, Layout, Writer
+from loadstone._formats.writing import Layout, Part
 from loadstone._progress import Advance
 from loadstone._saving.stream import write_file
-from loadstone._storage.staging import Staging
+from loadstone._storage.sinks.local import LocalSink
 
 _POLL_SECONDS = 0.25
 _STOP_SECONDS = 10  # for running tasks to notice the end; one that takes longer can do no harm
@@ -33,7 +33,7 @@ class _Done(NamedTuple):
 class _Task:
     """Holds one file's tensors, as references to where their bytes are."""
 
-    def __init__(self, folder: str, number: int, work: tuple[Writer, Document] | bytes | str):
+    def __init__(self, folder: str, number: int, work: Part | bytes | str):
         self._folder, self._number = folder, number
         self._work = work  # as it is, pickled, or the reason why it could not be
 
@@ -48,7 +48,7 @@ class _Task:
                 work = str(error)
         return _Task, (self._folder, self._number, work)
 
-    def _unpack(self) -> tuple[Writer, Document]:
+    def _unpack(self) -> Part:
         if isinstance(self._work, str):
             raise UsageError(
                 f"the tensors cannot be sent to another process: {self._work}. Open the source by "
@@ -102,14 +102,13 @@ def _pickler() -> Any:
 
 def write_files(
     executor: Executor,
-    staging: Staging,
-    writer: Writer,
-    parts: Mapping[str, Document],
+    sink: LocalSink,
+    parts: Mapping[str, Part],
     layouts: Mapping[str, Layout],
     advance: Advance | None,
 ) -> None:
     """Have every part written and staged under its name. The first failure cancels the rest."""
-    names, folder = list(parts), staging.path(".tasks")
+    names, folder = list(parts), sink.scratch("tasks")
     meter = _Meter(folder, [sum(p.node.nbytes for p in layouts[n].placements) for n in names])
     running: dict[Future[_Done | None], int] = {}
     finished: queue.SimpleQueue[Future[_Done | None]] = queue.SimpleQueue()
@@ -118,7 +117,7 @@ def write_files(
     try:
         for number, name in enumerate(names):
             with _executor_errors(name):
-                future = executor.submit(write_shard, _Task(folder, number, (writer, parts[name])))
+                future = executor.submit(write_shard, _Task(folder, number, parts[name]))
             running[future] = number
             future.add_done_callback(finished.put)
         while running:
@@ -126,27 +125,27 @@ def write_files(
                 future = finished.get(timeout=_POLL_SECONDS)
                 number = running.pop(future)
                 name = names[number]
-                warnings[number] = _result(future, name, staging).warnings
-                os.replace(os.path.join(folder, str(number)), staging.path(name))
-                _require_size(staging.path(name), name, layouts[name].size)
+                warnings[number] = _result(future, name, sink).warnings
+                os.replace(os.path.join(folder, str(number)), sink.staged(name))
+                _require_size(sink.staged(name), name, layouts[name].size)
                 meter.finish(number)
             if advance:
                 advance(meter.gain())
     finally:
         with contextlib.suppress(OSError):  # Windows cannot move a folder with an open file
-            os.rename(folder, staging.path(".ended"))
+            os.rename(folder, sink.scratch("ended"))
         wait([future for future in running if not future.cancel()], _STOP_SECONDS)
     for number in sorted(warnings):
         for message in warnings[number]:
             warn(message)
 
 
-def _result(future: Future[_Done | None], name: str, staging: Staging) -> _Done:
+def _result(future: Future[_Done | None], name: str, sink: LocalSink) -> _Done:
     with _executor_errors(name):
         done = future.result()
     if done is None:
         raise SourceError(
-            staging.folder,
+            str(sink.path),
             "a worker cannot see this folder. Write to a file system that all the workers share, "
             "at the same path.",
         )

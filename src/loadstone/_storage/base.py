@@ -178,6 +178,9 @@ class Root(Source):
     def end_read_ahead(self) -> None:
         """The index has been read: from now on, read only what is asked for."""
 
+    def require_current(self) -> None:
+        """Raise if the name that it was opened by has since come to mean another file."""
+
     def require_open(self) -> None:
         if self.closed:
             raise UsageError(

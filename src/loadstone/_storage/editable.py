@@ -116,9 +116,6 @@ class EditableFile(File):
 
 
 class EditableFolder(LocalFolder):
-    def child(self, name: str) -> EditableFolder | None:
-        return EditableFolder(self.describe(name)) if super().child(name) else None
-
     def open(self, name: str) -> EditableFile:
         return EditableFile(self.describe(name))
 

@@ -80,7 +80,10 @@ def matcher(globs: list[str]) -> Callable[[str], bool]:
     """Whether any glob matches a name. A name with brackets in it also matches itself."""
     pattern = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
     literal = set(globs)
-    return lambda name: name in literal or pattern.match(name) is not None
+    # A name with no wildcard also stands for all that is under it.
+    plain = [glob.rstrip("./") for glob in globs if not re.search(r"[*?]", glob)]
+    starts = tuple(glob + separator for glob in plain for separator in "./")
+    return lambda name: name in literal or name.startswith(starts) or bool(pattern.match(name))
 
 
 def require_matches(model: Model, globs: list[str]) -> None:

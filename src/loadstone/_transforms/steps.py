@@ -6,13 +6,15 @@ The larger ones are imported when they are asked for, so that other work starts 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from loadstone._dtypes import DType
+from loadstone._filesets.hub_names import TRANSFORMERS
+from loadstone._models.components import each_component
 from loadstone._models.model import Model
 from loadstone._models.opening import SourceLike
-from loadstone._transforms.cast import cast
+from loadstone._transforms.cast import cast, keep_groups_whole
 from loadstone._transforms.rename import Renames, rename
 from loadstone._transforms.select import Globs, filter_names, select
 
@@ -28,11 +30,13 @@ def effective_weights(model: Model, *, dequantize: bool, lora: Adapters) -> Mode
     if dequantize:
         from loadstone._transforms.dequantize import dequantize as dequantized
 
-        model = dequantized(model)
+        model = each_component(model, dequantized)
     if lora is not None:
         from loadstone._transforms.lora import merge_adapters
 
         model = merge_adapters(model, lora)
+        if model.loader is TRANSFORMERS:
+            model = replace(model, assets=model.assets.without_adapter())
     return model
 
 
@@ -49,6 +53,7 @@ class Steps:
     dtype: DType | None = None
 
     def __call__(self, model: Model) -> Model:
+        source = model
         model = select(model, self.select)
         if self.layout is not None:
             from loadstone._transforms.layouts import to_layout
@@ -62,4 +67,7 @@ class Steps:
 
             if recipes := as_recipes(self.recipe):
                 model = port(model, recipes)
-        return cast(model, self.dtype)
+        spared = keep_groups_whole(source, model)
+        if self.dtype is None or model.lists_components:
+            return cast(model, self.dtype, spared)
+        return each_component(model, lambda part: cast(part, self.dtype, spared))
