@@ -59,15 +59,17 @@ def _go_together(old: list[str], new: list[str]) -> bool:
     """Whether the names still differ as they did, or one module has a new name for each."""
     if _differences(old) == _differences(new):
         return True
-    parts = [name.rpartition(".") for name in new]
-    all_new = not any(
-        was.endswith(f".{leaf}") for was, (_, _, leaf) in zip(old, parts, strict=True)
-    )
-    return all_new and len({module for module, _, _ in parts}) == 1
+    modules = {name.rpartition(".")[0] for name in new}
+    pairs = zip(old, new, strict=True)
+    return len(modules) == 1 and all(_leaf(was) != _leaf(now) for was, now in pairs)
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _differences(names: list[str]) -> list[str]:
     """What follows the start that the names share, whatever separates their parts."""
     plain = [re.sub(r"[./_-]", "", name).lower() for name in names]
-    shared = len(os.path.commonprefix(plain))
+    shared = len(os.path.commonprefix(plain))  # noqa: RUF071 (they are not paths)
     return [name[shared:] for name in plain]
