@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from math import prod
+from typing import TypeVar
 
 from loadstone._dtypes import DType
-from loadstone._engine.boxes import Box, Shape, shape_of
+from loadstone._engine.boxes import Box, Shape, index_of, shape_of
+from loadstone._engine.buffers import copy
 from loadstone._engine.reader import Reader
 from loadstone._errors import LoadstoneError
 from loadstone._numpy import Array, np
 from loadstone._storage.base import Extent
+
+T = TypeVar("T")
 
 PIECE = 8 << 20
 """The memory that one thread's piece of work may take, give or take half as much scratch."""
@@ -22,6 +26,17 @@ class Node:
     __slots__ = ("dtype", "shape")
     shape: Shape
     dtype: DType
+
+    height = 0
+    """The longest chain of computed nodes that ends in this one."""
+    planned = False
+    """Whether it says which boxes of its operands it needs: see `Computed.needs`."""
+    waits = False
+    """Whether it is a pass, or is computed from one."""
+    nesting = 0
+    """The longest chain of products and reductions since a pass. Each multiplies the work."""
+    tangles = 0
+    """The longest chain of reshapes across transposed axes. Each splits a box into several."""
 
     def fill(self, box: Box, out: Array, reader: Reader) -> None:
         """Write a non-empty box into `out`: that shape, the carrier dtype, any strides."""
@@ -58,13 +73,13 @@ class Node:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    def may_change(self) -> bool:
+        """For a leaf: whether another job could find other values in it."""
+        return False
+
     def leaves(self) -> Iterator[Node]:
-        """The nodes at the bottom."""
-        inputs = self.inputs()
-        if not inputs:
-            yield self
-        for node in inputs:
-            yield from node.leaves()
+        """The nodes at the bottom, each once."""
+        return (node for node in walk([self], inputs_of) if not node.inputs())
 
     def problem(self) -> LoadstoneError | None:
         """Why there are no values to read, if there are none."""
@@ -72,6 +87,44 @@ class Node:
             if error := node.problem():
                 return error
         return None
+
+
+def inputs_of(node: Node) -> tuple[Node, ...]:
+    return node.inputs()
+
+
+def walk(roots: Iterable[T], below: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Each node once, after all that are below it, without recursion."""
+    seen: set[T] = set()
+    path: list[T] = []
+    rest = [iter(roots)]
+    while rest:
+        for node in rest[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                rest.append(iter(below(node)))
+                break
+        else:
+            rest.pop()
+            if path:
+                yield path.pop()
+
+
+class Constant(Node):
+    """Values in memory that nothing else will change. The array has the carrier dtype."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array, dtype: DType) -> None:
+        self.shape, self.dtype, self.array = array.shape, dtype, array
+
+    def take(self, box: Box, reader: Reader) -> Array:
+        part: Array = self.array[index_of(box)]
+        return part
+
+    def fill(self, box: Box, out: Array, reader: Reader) -> None:
+        copy(out, self.take(box, reader))
 
 
 class Unreadable(Node):

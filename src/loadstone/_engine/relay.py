@@ -29,6 +29,7 @@ def relay(
     buffer: Array | None = None,
     *,
     verify: bool | None = None,
+    thorough: bool = True,
     advance: Advance | None = None,
 ) -> Iterator[tuple[int, Iterator[Piece]]]:
     """The index of each tensor that is not empty, and its pieces, which are runs in C order.
@@ -38,7 +39,7 @@ def relay(
     """
     if buffer is None:
         buffer = allocate((buffer_size(tensors),), UINT8)
-    pieces = _pieces(tensors, buffer, ChecksumTracker(verify), advance)
+    pieces = _pieces(tensors, buffer, ChecksumTracker(verify, thorough=thorough), advance)
     for index, group in itertools.groupby(pieces, key=lambda item: item[0]):
         yield index, (piece for _, piece in group)
 

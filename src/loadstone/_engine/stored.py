@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import prod
 
 from loadstone._dtypes import DType
@@ -13,6 +13,7 @@ from loadstone._engine.node import PIECE, Node
 from loadstone._engine.reader import Reader
 from loadstone._numpy import Array, np
 from loadstone._storage.base import Extent, Source
+from loadstone._storage.editable import EditableFile
 
 _SCRATCH = PIECE // 2
 
@@ -81,6 +82,18 @@ class Stored(Node):
         if 0 in self.shape:  # empty tensors share a place by chance
             return id(self)
         return id(self.source), self.offset, self.dtype, self.shape, self.strides
+
+    def may_change(self) -> bool:
+        return isinstance(self.source.root, EditableFile)
+
+    def leaves(self) -> Iterator[Node]:
+        yield self
+
+    def problem(self) -> None:
+        return None
+
+    def weight(self) -> int:
+        return self.dtype.itemsize
 
     def fill(self, box: Box, out: Array, reader: Reader) -> None:
         if self.strides is None and out.shape == self.shape and out.flags.c_contiguous:

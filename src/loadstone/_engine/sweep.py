@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from loadstone._engine.boxes import Box, cut, index_of, shape_of, whole
 from loadstone._engine.buffers import allocate
-from loadstone._engine.node import PIECE, Node
+from loadstone._engine.node import PIECE, Node, walk
+from loadstone._engine.passes import Pass
 from loadstone._engine.reader import ChecksumTracker, Reader, blame
+from loadstone._engine.schedule import awaited, keep_results, run_passes
 from loadstone._engine.stored import Stored
 from loadstone._engine.threads import local_threads, processors, run_all
 from loadstone._errors import DamagedError
 from loadstone._numpy import Array
 from loadstone._progress import Advance
-from loadstone._storage.base import Extent, Root
+from loadstone._storage.base import Extent, Root, Source
 
 BUDGET = 64 << 20
 """The bytes in flight. A thread works on one piece at a time, so this caps the threads."""
 _SMALL = 64 << 10
 _BATCH = PIECE // 2
+_WAVE = 256 << 20
+_KEPT_COST = 8  # so that the results of a wave's passes take an eighth of that at most
 
 Named = tuple[str | None, Node]
 Visit = Callable[[int, Box, Reader], None]
@@ -45,17 +50,18 @@ def sweep(
     visit: Visit,
     *,
     verify: bool | None = None,
+    thorough: bool = True,
     advance: Advance | None = None,
     writing: bool = False,
     tracker: ChecksumTracker | None = None,
 ) -> None:
     """Visit every element of every tensor once, in boxes with steps of 1, in no fixed order.
 
-    `writing` asks for boxes that also make long runs in C order. Checksums that the reads cover
-    have been checked when this returns, unless the caller brings a `tracker` to finish itself.
+    `writing` asks for boxes that also make long runs in C order. Checksums have been checked when
+    this returns, unless the caller brings a `tracker` to finish itself. See there for `thorough`.
     """
     require_readable(tensors)
-    own = tracker or ChecksumTracker(verify)
+    own = tracker or ChecksumTracker(verify, thorough=thorough)
 
     def work(batch: _Batch) -> None:
         reader, shared = Reader(own), batch.shared
@@ -71,17 +77,87 @@ def sweep(
 
     nodes = [node for _, node in tensors]
     extents = [node.extent() for node in nodes]
-    roots = [_root(node, extent) for node, extent in zip(nodes, extents, strict=True)]
-    threads = max((root.threads for root in roots if root), default=0)
+    roots = [e.root if e else _first_root(node) for node, e in zip(nodes, extents, strict=True)]
+    threads = max((root.threads for root in set(roots) if root), default=0)
     if threads:
         _locate(nodes, threads)
-    if writing or not threads:
+    waits = any(node.waits for node in nodes)
+    if writing or waits or not threads:
         threads = min(threads or local_threads(), BUDGET // PIECE)
         if not writing and threads > processors() and _is_warm(extents):
             threads = processors()  # with no disk to wait for, more would only take turns
-    run_all(work, _plan(nodes, extents, roots, writing), threads)
+    indexes = _in_file_order(extents, roots)
+    for wave in _waves(nodes, indexes) if waits else [indexes]:
+        if waits:
+            run_passes([tensors[index] for index in wave], own, threads)
+        run_all(work, _plan(wave, nodes, extents, roots, writing), threads)
     if tracker is None:
         own.finish()
+        if waits:
+            keep_results(own)
+
+
+def prepare_shared(groups: Sequence[Sequence[Named]]) -> None:
+    """Do here, once, what several tasks would each do for their groups of tensors.
+
+    That is to run the passes, and check the records, that more than one group needs. What is found
+    travels with the tensors when they are pickled.
+    """
+    counts = Counter[Node | Source]()
+    names: dict[Node | Source, str | None] = {}
+    for tensors in groups:
+        require_readable(tensors)
+        needed = _passes_and_records(tensors)
+        counts.update(needed.keys())
+        names.update(needed)
+    tracker = ChecksumTracker()
+    passes: list[Named] = []
+    for item, count in counts.items():
+        if count > 1 and isinstance(item, Source):
+            tracker.touch(item, names[item])
+        elif count > 1 and isinstance(item, Pass) and item.lasting:
+            passes.append((names[item], item))
+    run_passes(passes, tracker, min(local_threads(), BUDGET // PIECE))
+    tracker.finish()
+    keep_results(tracker)
+
+
+def _passes_and_records(tensors: Sequence[Named]) -> dict[Node | Source, str | None]:
+    """Each with the name of a tensor that needs it."""
+    seen: set[Node] = set()
+    needed: dict[Node | Source, str | None] = {}
+    for name, root in tensors:
+        for node in walk([root], lambda node: [n for n in node.inputs() if n not in seen]):
+            seen.add(node)
+            if isinstance(node, Pass):
+                needed[node] = name
+            elif isinstance(node, Stored) and node.source.checksum:
+                needed[node.source] = name
+    return needed
+
+
+def _in_file_order(extents: list[Extent | None], roots: list[Root | None]) -> list[int]:
+    """The indexes that go through each file from front to back."""
+    files = {root: place for place, root in enumerate(dict.fromkeys(roots))}
+    starts = [extent.start if extent else 0 for extent in extents]
+    indexes = sorted(range(len(roots)), key=starts.__getitem__)
+    if len(files) > 1:
+        indexes.sort(key=lambda index: files[roots[index]])
+    return indexes
+
+
+def _waves(nodes: list[Node], indexes: list[int]) -> Iterator[list[int]]:
+    """Few enough tensors at a time that what their passes read is still in the page cache."""
+    wave: list[int] = []
+    size = 0
+    for index in indexes:
+        wave.append(index)
+        size += nodes[index].nbytes + _KEPT_COST * sum(n.nbytes for n in awaited([nodes[index]]))
+        if size >= _WAVE:
+            yield wave
+            wave, size = [], 0
+    if wave:
+        yield wave
 
 
 def _is_warm(extents: list[Extent | None]) -> bool:
@@ -100,22 +176,22 @@ def _locate(nodes: list[Node], threads: int) -> None:
     run_all(lambda source: source.position(0), sources, threads)
 
 
-def _root(node: Node, extent: Extent | None) -> Root | None:
-    if extent:
-        return extent.root
+def _first_root(node: Node) -> Root | None:
     return next((leaf.source.root for leaf in node.leaves() if isinstance(leaf, Stored)), None)
 
 
 def _plan(
-    nodes: list[Node], extents: list[Extent | None], roots: list[Root | None], writing: bool
+    indexes: list[int],
+    nodes: list[Node],
+    extents: list[Extent | None],
+    roots: list[Root | None],
+    writing: bool,
 ) -> Iterator[_Batch]:
-    """Go through each file from front to back, merging small tensors and cutting large ones."""
-    files = {root: place for place, root in enumerate(dict.fromkeys(roots))}
-    places = [(files[r], e.start if e else 0) for r, e in zip(roots, extents, strict=True)]
+    """Merge small tensors and cut large ones."""
     pieces: list[tuple[int, Box]] = []
     shared: Extent | None = None
     load = 0
-    for index in sorted(range(len(nodes)), key=places.__getitem__):
+    for index in indexes:
         node, extent, root = nodes[index], extents[index], roots[index]
         if 0 in node.shape:
             continue
@@ -148,12 +224,16 @@ def _join(first: Extent | None, second: Extent | None) -> Extent | None:
 
 
 def read_all(
-    tensors: Sequence[Named], *, verify: bool | None = None, advance: Advance | None = None
+    tensors: Sequence[Named],
+    *,
+    verify: bool | None = None,
+    thorough: bool = True,
+    advance: Advance | None = None,
 ) -> list[Array]:
     """Each tensor as a new C-contiguous array of its carrier dtype."""
     require_readable(tensors)
     arrays = [allocate(node.shape, node.dtype) for _, node in tensors]
-    read_into(tensors, arrays, verify=verify, advance=advance)
+    read_into(tensors, arrays, verify=verify, thorough=thorough, advance=advance)
     return arrays
 
 
@@ -162,6 +242,7 @@ def read_into(
     arrays: Sequence[Array],
     *,
     verify: bool | None = None,
+    thorough: bool = True,
     advance: Advance | None = None,
     tracker: ChecksumTracker | None = None,
 ) -> None:
@@ -172,4 +253,4 @@ def read_into(
         part = out if shape_of(box) == out.shape else out[index_of(box)]
         tensors[index][1].fill(box, part, reader)
 
-    sweep(tensors, visit, verify=verify, advance=advance, tracker=tracker)
+    sweep(tensors, visit, verify=verify, thorough=thorough, advance=advance, tracker=tracker)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_LOOK_AGAIN = 0.05  # seconds: a wait that a signal handler forks in must end in the child too
 
 
 def processors() -> int:
@@ -23,44 +27,80 @@ def local_threads() -> int:
 def run_all(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
     """Call `work` on each item, taking items only as threads come free.
 
-    The first error, or Ctrl-C, stops the rest, and is raised once no thread is at work.
+    The first error, or whatever a signal handler raises, stops the rest, and is raised once no
+    thread is at work.
     """
     pending = iter(items)
     first = list(itertools.islice(pending, threads))
     pending = itertools.chain(first, pending)
-    lock = threading.Lock()
+    if len(first) < 2:
+        for item in pending:
+            work(item)
+        return
+    lock, process = threading.Lock(), os.getpid()
     errors: list[BaseException] = []
+    # Thread.join and Thread.start cannot be trusted once interrupted, so each helper signs in
+    # before it looks for work. One that starts late finds the job over.
+    at_work: set[int] = set()
+    left: queue.SimpleQueue[None] = queue.SimpleQueue()
+    over = False
 
     def drain() -> None:
+        while not errors and not over:
+            with lock:
+                taken = list(itertools.islice(pending, 1))
+            if not taken:
+                return
+            work(taken[0])
+
+    def help_out() -> None:
+        at_work.add(threading.get_ident())
         try:
-            while not errors:
-                with lock:
-                    taken = list(itertools.islice(pending, 1))
-                if not taken:
-                    return
-                work(taken[0])
+            drain()
         except BaseException as error:
             errors.append(error)
+        finally:
+            at_work.remove(threading.get_ident())
+            left.put(None)
 
-    helpers = []
+    helpers: list[threading.Thread] = []
     try:
-        for _ in first[1:]:
-            helper = threading.Thread(target=drain, name="loadstone")
-            helper.start()
-            helpers.append(helper)
-    except RuntimeError:  # no more threads, or the interpreter is exiting: this one carries on
-        pass
+        _start(helpers, help_out, len(first) - 1)
+        drain()
     except BaseException as error:
-        errors.append(error)
-    drain()
-    for helper in helpers:
-        while helper.is_alive():
+        errors.insert(len(errors) if isinstance(error, Exception) else 0, error)
+    finally:
+        over = True
+        while True:
             try:
-                helper.join()
-            except KeyboardInterrupt as error:
+                while at_work and os.getpid() == process:
+                    _wait(left)
+                while helpers:
+                    helpers.pop().join()
+                break
+            except BaseException as error:
                 errors.insert(0, error)
+    if os.getpid() != process and not errors:
+        raise RuntimeError("a job cannot go on in a process that was forked in the middle of it")
     if errors:
         try:
             raise errors[0]
         finally:
             errors.clear()  # the traceback leads back here, and the cycle would hold the buffers
+
+
+def _start(helpers: list[threading.Thread], target: Callable[[], None], count: int) -> None:
+    for _ in range(count):
+        # Other threads take a process-wide lock as they start and end, which a signal handler
+        # may find held by the code that it interrupted.
+        helper = threading.Thread(target=target, name="loadstone", daemon=True)
+        try:
+            helper.start()
+        except RuntimeError:  # no more threads, or the interpreter is exiting: do with fewer
+            return
+        helpers.append(helper)
+
+
+def _wait(left: queue.SimpleQueue[None]) -> None:
+    with contextlib.suppress(queue.Empty):
+        left.get(timeout=_LOOK_AGAIN)

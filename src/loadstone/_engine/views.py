@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from loadstone._engine.boxes import (
 )
 from loadstone._engine.buffers import copy
 from loadstone._engine.computed import Computed, Nibbles, PackedNibbles
+from loadstone._engine.evaluation import Part, Request
 from loadstone._engine.node import PIECE, Node
 from loadstone._engine.reader import Reader
 from loadstone._engine.stored import Stored
@@ -32,6 +33,10 @@ def view(node: Node, picks: tuple[range, ...], axes: Axes) -> Node:
     """Take a range, rising or falling, of each axis. Those left out of `axes` pick one index."""
     if picks == whole(node.shape) and axes == tuple(range(len(picks))):
         return node
+    if isinstance(node, _View) and all(picks):
+        inner = tuple(None if axis is None else node.axes[axis] for axis in axes)
+        if 0 not in node.shape:
+            return view(node.operands[0], node.picked(picks), inner)
     shape = tuple(1 if axis is None else len(picks[axis]) for axis in axes)
     if not isinstance(node, Stored):
         return _View(shape, node, picks, axes)
@@ -62,7 +67,7 @@ def reshape(node: Node, shape: Shape) -> Node:
             strides += c_strides(shape[new.start : new.stop], steps[-1][1] if steps else 0)
         else:
             return node.like(node.offset, shape, tuple(strides))
-    return _Reshaped(shape, node.dtype, node)
+    return _Reshaped(shape, node)
 
 
 def unpack_nibbles(packed: Node, shape: Shape) -> Node:
@@ -77,96 +82,118 @@ def pack_nibbles(node: Node) -> Node:
 
 
 class _View(Computed):
-    __slots__ = ("_axes", "_picks")
+    __slots__ = ("_order", "axes", "picks")
 
     def __init__(self, shape: Shape, base: Node, picks: tuple[range, ...], axes: Axes) -> None:
         super().__init__(shape, base.dtype, base)
-        self._picks, self._axes = picks, axes
+        self.picks, self.axes = picks, axes
+        places = {axis: place for place, axis in enumerate(base.order())}
+        ranks = [-1 if axis is None else places[axis] for axis in axes]
+        self._order = tuple(sorted(range(len(ranks)), key=ranks.__getitem__))
 
     def parameters(self) -> Hashable:
-        return self._picks, self._axes
+        return self.picks, self.axes
 
-    def weight(self) -> int:
+    def shallow_weight(self) -> int:
         return self.operands[0].weight()
 
     def order(self) -> Shape:
-        places = {axis: place for place, axis in enumerate(self.operands[0].order())}
-        ranks = [-1 if axis is None else places[axis] for axis in self._axes]
-        return tuple(sorted(range(len(ranks)), key=ranks.__getitem__))
+        return self._order
 
-    def fill(self, box: Box, out: Array, reader: Reader) -> None:
-        picks = list(self._picks)
-        for place, (axis, span) in enumerate(zip(self._axes, box, strict=True)):
+    def picked(self, box: Box) -> tuple[range, ...]:
+        """What ranges of this view's axes pick from the base."""
+        picks = list(self.picks)
+        for axis, span in zip(self.axes, box, strict=True):
             if axis is not None:
-                picks[axis] = picks[axis][as_slice(span)]
-                if picks[axis].step < 0:
-                    out = np.flip(out, place)
-        kept = [axis for axis in self._axes if axis is not None]
-        out = out.squeeze(tuple(place for place, axis in enumerate(self._axes) if axis is None))
+                pick = picks[axis][as_slice(span)]
+                picks[axis] = range(pick[0], pick[0] + 1) if len(pick) == 1 else pick
+        return tuple(picks)
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        rising = tuple(pick if pick.step > 0 else pick[::-1] for pick in self.picked(box))
+        return [(self.operands[0], rising)]
+
+    def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
+        for place, axis in enumerate(self.axes):
+            if axis is not None and self.picks[axis].step < 0:
+                out = np.flip(out, place)
+        kept = [axis for axis in self.axes if axis is not None]
+        out = out.squeeze(tuple(place for place, axis in enumerate(self.axes) if axis is None))
         out = out.transpose(sorted(range(len(kept)), key=kept.__getitem__))
-        out = np.expand_dims(out, [axis for axis in range(len(picks)) if axis not in kept])
-        rising = tuple(pick if pick.step > 0 else pick[::-1] for pick in picks)
-        self.operands[0].fill(rising, out, reader)
+        dropped = [slice(None) if axis in kept else None for axis in range(len(self.picks))]
+        parts[0].fill(out[(*dropped, ...)])
 
 
 class _Reshaped(Computed):
-    __slots__ = ()
+    """Within each group of matching axes, a box lies in one run of flat indexes.
 
-    def weight(self) -> int:
+    The base fills those runs, and the box is then a strided view of them.
+    """
+
+    __slots__ = ("_groups", "_order")
+
+    def __init__(self, shape: Shape, base: Node) -> None:
+        super().__init__(shape, base.dtype, base)
+        self._groups = [] if 0 in shape else matching_axes(base.shape, shape)
+        places = {axis: place for place, axis in enumerate(base.order())}
+        groups = sorted(self._groups, key=lambda group: places[group[0][-1]] if group[0] else -1)
+        self._order = tuple(axis for _, new in groups for axis in new) or super().order()
+
+    def shallow_weight(self) -> int:
         return self.operands[0].weight()
 
     def order(self) -> Shape:
-        base = self.operands[0]
-        if 0 in self.shape:
-            return super().order()
-        places = {axis: place for place, axis in enumerate(base.order())}
-        groups = matching_axes(base.shape, self.shape)
-        groups.sort(key=lambda group: places[group[0][-1]] if group[0] else -1)
-        return tuple(axis for _, new in groups for axis in new)
+        return self._order
 
-    def fill(self, box: Box, out: Array, reader: Reader) -> None:
-        # Within each group of axes the box lies in one run of flat indexes. The base fills those
-        # runs, and the box is then a strided view of them.
-        base = self.operands[0]
-        groups = matching_axes(base.shape, self.shape)
-        spans, steps = [], []
-        for _, new in groups:
-            strides = c_strides(self.shape[new.start : new.stop], 1)
-            pairs = list(zip(box[new.start : new.stop], strides, strict=True))
-            spans.append(
-                range(sum(s[0] * n for s, n in pairs), sum(s[-1] * n for s, n in pairs) + 1)
-            )
-            steps.append([s.step * n if len(s) > 1 else 0 for s, n in pairs])
+    def _spans(self, box: Box) -> list[range]:
+        spans = []
+        for _, new in self._groups:
+            first = last = 0
+            for axis in new:
+                first = first * self.shape[axis] + box[axis][0]
+                last = last * self.shape[axis] + box[axis][-1]
+            spans.append(range(first, last + 1))
+        return spans
+
+    def _choices(self, spans: list[range]) -> Iterator[tuple[tuple[slice, Box], ...]]:
+        """Each box of the base that the runs hold, as one box of each group and its place."""
+        shape = self.operands[0].shape
+        groups = zip(self._groups, spans, strict=True)
+        return itertools.product(*[_placed(shape[o.start : o.stop], s) for (o, _), s in groups])
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        spans = self._spans(box)
         size = prod(map(len, spans))
-        if size > out.size and size * self.weight() > PIECE // 2:
-            self._fill_halves(box, out, reader, groups, spans)
-            return
-        direct = size == out.size and out.flags.c_contiguous
-        sizes = shape_of(tuple(spans))
-        flat = out.reshape(sizes) if direct else np.empty(sizes, out.dtype)
-        parts = [
-            _placed(base.shape[old.start : old.stop], span)
-            for (old, _), span in zip(groups, spans, strict=True)
+        if size > prod(shape_of(box)) and size * self.weight() > PIECE // 2:
+            return []  # too much that is not wanted: `assemble` splits the box
+        return [
+            (self.operands[0], tuple(span for _, part in choice for span in part))
+            for choice in self._choices(spans)
         ]
-        for choice in itertools.product(*parts):
-            inner = tuple(span for _, part in choice for span in part)
-            # This reshape only splits axes, so it is always a view.
+
+    def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
+        spans = self._spans(box)
+        if not parts:
+            self._fill_halves(box, out, reader, spans)
+            return
+        sizes = shape_of(tuple(spans))
+        direct = prod(sizes) == out.size and out.flags.c_contiguous
+        flat = out.reshape(sizes) if direct else np.empty(sizes, out.dtype)
+        for choice, part in zip(self._choices(spans), parts, strict=True):
             places: tuple[Any, ...] = (*(place for place, _ in choice), ...)
-            target = flat[places].reshape(shape_of(inner))
-            base.fill(inner, target, reader)
+            # This reshape only splits axes, so it is always a view.
+            part.fill(flat[places].reshape(shape_of(part.box)))
         if not direct:
-            layout = [n * s for group, s in zip(steps, flat.strides, strict=True) for n in group]
+            layout = []
+            for (_, new), stride in zip(self._groups, flat.strides, strict=True):
+                strides = c_strides(self.shape[new.start : new.stop], stride)
+                for axis, step in zip(new, strides, strict=True):
+                    layout.append(box[axis].step * step if len(box[axis]) > 1 else 0)
             copy(out, np.ndarray(out.shape, out.dtype, flat, strides=layout))
 
-    def _fill_halves(
-        self,
-        box: Box,
-        out: Array,
-        reader: Reader,
-        groups: list[tuple[range, range]],
-        spans: list[range],
-    ) -> None:
+    def _fill_halves(self, box: Box, out: Array, reader: Reader, spans: list[range]) -> None:
         """Split a box whose runs hold much that it does not want."""
+        groups = self._groups
         waste = [
             len(span) / prod(out.shape[new.start : new.stop])
             for (_, new), span in zip(groups, spans, strict=True)

@@ -26,6 +26,7 @@ def hand_over(
     device: Any = None,
     mmap: bool = False,
     verify: bool | None = None,
+    thorough: bool = True,
     advance: Advance | None = None,
 ) -> list[Any]:
     """Each tensor as an array of the framework at the same index. NumPy ignores the device."""
@@ -39,9 +40,9 @@ def hand_over(
     results: list[Any] = [None] * len(tensors)
     for framework, group in groups.items():
         if framework.is_host(device):
-            arrays = _share(fitted[framework], framework, device, maps, verify, advance)
+            arrays = _share(fitted[framework], framework, device, maps, verify, thorough, advance)
         else:
-            arrays = _upload(fitted[framework], framework, device, verify, advance)
+            arrays = _upload(fitted[framework], framework, device, verify, thorough, advance)
         for index, array in zip(group, arrays, strict=True):
             results[index] = array
     return results
@@ -71,6 +72,7 @@ def _share(
     device: Any,
     maps: Maps | None,
     verify: bool | None,
+    thorough: bool,
     advance: Advance | None,
 ) -> list[Any]:
     """Read or map into host memory, which the framework then takes over."""
@@ -88,7 +90,7 @@ def _share(
         arrays.append(array)
     if advance:
         advance(mapped)
-    read_into(unread, buffers, verify=verify, advance=advance)
+    read_into(unread, buffers, verify=verify, thorough=thorough, advance=advance)
     return [
         framework.from_numpy(array, node.dtype, device)
         for (_, node), array in zip(tensors, arrays, strict=True)
@@ -108,12 +110,13 @@ def _upload(
     framework: Framework,
     device: Any,
     verify: bool | None,
+    thorough: bool,
     advance: Advance | None,
 ) -> list[Any]:
     """Send the tensors to an accelerator one after another, in fixed host memory."""
     buffer = framework.staging(buffer_size(tensors), device)
     sent = {}
-    for index, pieces in relay(tensors, buffer, verify=verify, advance=advance):
+    for index, pieces in relay(tensors, buffer, verify=verify, thorough=thorough, advance=advance):
         node = tensors[index][1]
         sent[index] = framework.upload(node.shape, node.dtype, device, pieces)
     return [
@@ -128,6 +131,7 @@ def fill(
     frameworks: Sequence[Framework],
     *,
     verify: bool | None = None,
+    thorough: bool = False,
     advance: Advance | None = None,
 ) -> None:
     """Read into mutable arrays that have the tensors' shapes and dtypes, in fixed memory."""
@@ -139,12 +143,12 @@ def fill(
             views.append(view)
         else:
             rest.append(index)
-    read_into(direct, views, verify=verify, advance=advance)
+    read_into(direct, views, verify=verify, thorough=thorough, advance=advance)
     if not rest:
         return
     relayed, first = [tensors[index] for index in rest], frameworks[rest[0]]
     buffer = first.staging(buffer_size(relayed), first.device_of(arrays[rest[0]]))
-    for place, pieces in relay(relayed, buffer, verify=verify, advance=advance):
+    for place, pieces in relay(relayed, buffer, verify=verify, thorough=thorough, advance=advance):
         for part, values in pieces:
             try:
                 frameworks[rest[place]].assign(arrays[rest[place]], values, part)

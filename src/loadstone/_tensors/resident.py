@@ -27,6 +27,9 @@ class Resident(Node):
     def identity(self) -> Hashable:
         return self._framework.name, self._identity
 
+    def may_change(self) -> bool:
+        return True
+
     def problem(self) -> None:
         # Every job asks this on the caller's thread, before its own threads read anything.
         self._held = self._framework.hold(self.array)

@@ -118,7 +118,7 @@ class Tensor:
     def read(self, framework: str = "numpy", device: Any = None) -> Any:
         """A new, writable, C-contiguous array in native byte order, valid after closing."""
         adapter = get_framework(framework, device)
-        return hand_over([(self._name, self._node)], [adapter], device=device)[0]
+        return hand_over([(self._name, self._node)], [adapter], device=device, thorough=False)[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -129,7 +129,7 @@ class Tensor:
     def __dlpack__(self, **options: Any) -> Any:
         from loadstone._frameworks.dlpack import export
 
-        (array,) = read_all([(self._name, self._node)])
+        (array,) = read_all([(self._name, self._node)], thorough=False)
         return export(array, self._node.dtype, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

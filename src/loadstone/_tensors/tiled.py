@@ -5,11 +5,12 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 from loadstone._dtypes import DType
 from loadstone._engine.boxes import Box, Shape
+from loadstone._engine.computed import Computed
+from loadstone._engine.evaluation import Part, Request
 from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
 from loadstone._errors import GET_AGAIN, DamagedError
@@ -21,10 +22,10 @@ Tile = tuple[Shape, Node]
 _MOST_CUT_AXES = 8  # the check below takes two to that power for each tile
 
 
-class Tiled(Node):
+class Tiled(Computed):
     """The tiles must cover the shape exactly once. `file` and `what` go into the refusal."""
 
-    __slots__ = ("_axis", "_longest", "_starts", "tiles")
+    __slots__ = ("_axis", "_order", "_origins", "_reaches", "_starts")
 
     def __init__(
         self,
@@ -34,43 +35,58 @@ class Tiled(Node):
         file: str | None = None,
         what: str = "a tensor",
     ) -> None:
-        self.shape, self.dtype = shape, dtype
         if fault := _fault(shape, dtype, tiles):
             raise DamagedError(file, f"the parts of {what} {fault}. {GET_AGAIN}")
-        self.tiles = [tile for tile in tiles if 0 not in tile[1].shape]
-        if shape:  # sorted along the most finely cut axis, so that a box finds its tiles quickly
-            axis = max(range(len(shape)), key=lambda a: len({at[a] for at, _ in self.tiles}))
-            self.tiles.sort(key=lambda tile: tile[0][axis])
-            self._axis, self._starts = axis, [at[axis] for at, _ in self.tiles]
-            self._longest = max((node.shape[axis] for _, node in self.tiles), default=0)
+        tiles = [tile for tile in tiles if 0 not in tile[1].shape]
+        # Sorted along the most finely cut axis, so that a box finds its tiles quickly.
+        self._axis = axis = max(
+            range(len(shape)), key=lambda axis: len({at[axis] for at, _ in tiles}), default=0
+        )
+        if shape:
+            tiles.sort(key=lambda tile: tile[0][axis])
+            self._starts = [at[axis] for at, _ in tiles]
+            ends = (at[axis] + node.shape[axis] for at, node in tiles)
+            self._reaches = list(itertools.accumulate(ends, max))
+        super().__init__(shape, dtype, *[node for _, node in tiles])
+        self._origins = tuple(at for at, _ in tiles)
+        self._order = tiles[0][1].order() if tiles else super().order()
 
-    def inputs(self) -> tuple[Node, ...]:
-        return tuple(node for _, node in self.tiles)
+    @property
+    def tiles(self) -> list[Tile]:
+        return list(zip(self._origins, self.operands, strict=True))
 
     def order(self) -> Shape:
-        return self.tiles[0][1].order() if self.tiles else super().order()
+        return self._order
 
-    def weight(self) -> int:
-        return max((node.weight() for node in self.inputs()), default=self.dtype.itemsize)
+    def shallow_weight(self) -> int:
+        return max((node.weight() for node in self.operands), default=self.dtype.itemsize)
 
-    def identity(self) -> Hashable:
-        return tuple((at, node.identity()) for at, node in self.tiles) or id(self)
+    def parameters(self) -> Hashable:
+        return self._origins or id(self)
 
-    def fill(self, box: Box, out: Array, reader: Reader) -> None:
-        near = self.tiles
+    def _overlaps(self, box: Box) -> Iterator[tuple[Node, Box, list[slice]]]:
+        """Each tile that a box meets, with the box of it that is met and its place in the box."""
+        near = range(len(self.operands))
         if box:
             span = box[self._axis]
-            first = bisect.bisect_right(self._starts, span[0] - self._longest)
+            first = bisect.bisect_right(self._reaches, span[0])
             near = near[first : bisect.bisect_right(self._starts, span[-1])]
-        for origin, node in near:
-            inner, place = [], list[Any]()
-            for span, start, size in zip(box, origin, node.shape, strict=True):
+        for number in near:
+            node, inner, place = self.operands[number], [], []
+            for span, start, size in zip(box, self._origins[number], node.shape, strict=True):
                 cut = slice(bisect.bisect_left(span, start), bisect.bisect_left(span, start + size))
                 part = span[cut]
                 inner.append(range(part.start - start, part.stop - start, part.step))
                 place.append(cut)
             if all(inner):
-                node.fill(tuple(inner), out[(*place, ...)], reader)
+                yield node, tuple(inner), place
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        return [(node, inner) for node, inner, _ in self._overlaps(box)]
+
+    def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
+        for (_, _, place), part in zip(self._overlaps(box), parts, strict=True):
+            part.fill(out[(*place, ...)])
 
 
 def _fault(shape: Shape, dtype: DType, tiles: Sequence[Tile]) -> str | None:
