@@ -13,6 +13,7 @@
 #define KERNELS_NAME "avx2"
 #include "vectors.h"
 
+INLINE bool any(vint mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 INLINE vfloat greater(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 INLINE vfloat lesser(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
 INLINE float greatest(vfloat v) {

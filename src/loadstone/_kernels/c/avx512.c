@@ -14,6 +14,7 @@
 #define KERNELS_NAME "avx512"
 #include "vectors.h"
 
+INLINE bool any(vint mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 INLINE vfloat greater(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 INLINE vfloat lesser(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
 INLINE float greatest(vfloat v) { return _mm512_reduce_max_ps(v); }

@@ -262,7 +262,7 @@ static bool encode(uint8_t *blocks, Floats values, BlockFormat format) {
         load_tile(tile, values, at);
         vint unfit = {0};
         EACH_VECTOR(i) unfit |= ~MASK(magnitude(load(tile + i)) < TOO_LARGE);
-        if (sum_of_lanes(unfit)) return false;
+        if (any(unfit)) return false;
 
         for (int group = 0; type == Q6_K && group < NARROW_GROUPS; group += WIDTH)
             fit_slopes(&fits, tile, group);

@@ -21,24 +21,23 @@ static Losses weighted_sum(Floats out, const Term *terms, size_t count, float di
 
 static void count_magnitudes(int64_t *counts, Floats values, Floats base, int prefix) {
     ALIGNED float tile[TILE], origin[TILE];
-    ALIGNED uint16_t high[TILE], low[TILE];
+    ALIGNED int32_t patterns[TILE];
     EACH_TILE(at, values.count) {
-        size_t count = in_tile(at, values.count);
+        int count = (int)in_tile(at, values.count);
         load_tile(tile, values, at);
         if (base.data) {
             load_tile(origin, base, at);
             subtract_tile(tile, origin);
         }
-        EACH_VECTOR(i) {
-            vint bits = bits_of(canonical(magnitude(load(tile + i))));
-            store_u16(high + i, bits >> 16);
-            store_u16(low + i, bits & 0xFFFF);
-        }
+        EACH_VECTOR(i) store(patterns + i, canonical(magnitude(load(tile + i))));
         if (prefix < 0) {
-            for (size_t i = 0; i < count; i++) counts[high[i]]++;
-        } else {
-            for (size_t i = 0; i < count; i++)
-                if (high[i] == prefix) counts[low[i]]++;
+            for (int i = 0; i < count; i++) counts[patterns[i] >> 16]++;
+            continue;
+        }
+        EACH_VECTOR(i) {
+            if (!any(MASK(bits_of(load(patterns + i)) >> 16 == prefix))) continue;
+            for (int k = i; k < i + WIDTH && k < count; k++)
+                if (patterns[k] >> 16 == prefix) counts[patterns[k] & 0xFFFF]++;
         }
     }
 }

@@ -11,6 +11,7 @@ typedef uint16_t four_u16 __attribute__((vector_size(8)));
 typedef uint8_t four_u8 __attribute__((vector_size(4)));
 typedef int8_t four_i8 __attribute__((vector_size(4)));
 
+INLINE bool any(vint mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 /* NEON's own maximum and minimum treat NaN and -0.0 otherwise. */
 INLINE vfloat greater(vfloat a, vfloat b) { return choose(MASK(a > b), a, b); }
 INLINE vfloat lesser(vfloat a, vfloat b) { return choose(MASK(a < b), a, b); }

@@ -14,6 +14,7 @@ enum {
     ONE_HALF = 0x3F000000,
 };
 
+INLINE bool any(vint mask) { return mask != 0; }
 INLINE vfloat greater(vfloat a, vfloat b) { return a > b ? a : b; }
 INLINE vfloat lesser(vfloat a, vfloat b) { return a < b ? a : b; }
 INLINE float greatest(vfloat v) { return v; }

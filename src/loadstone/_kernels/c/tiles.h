@@ -25,9 +25,10 @@ INLINE vint to_bf16(vfloat v) {
 }
 
 INLINE float read_f16(const uint8_t *from) {
-    uint16_t halves[WIDTH] = {0};
+    uint16_t half, halves[WIDTH];
     float lanes[WIDTH];
-    memcpy(halves, from, 2);
+    memcpy(&half, from, sizeof half);
+    store_u16(halves, splat_int(half));
     store(lanes, load_f16(halves));
     return lanes[0];
 }
@@ -65,7 +66,7 @@ static void load_tile(float *tile, Floats values, size_t at) {
 }
 
 static void count_losses(Losses *losses, const float *tile, FloatType type) {
-    /* As float32 bits: the largest magnitude that rounds to zero, and the largest that stays finite. */
+    /* The bits of the largest magnitude that rounds to zero, and of the largest that fits. */
     int32_t flushes = type == F16 ? 0x33000000 : type == BF16 ? 0x00008000 : 0;
     int32_t fits = type == F16 ? 0x477FEFFF : type == BF16 ? 0x7F7F7FFF : INFINITE - 1;
     vint odd = {0};
@@ -73,7 +74,7 @@ static void count_losses(Losses *losses, const float *tile, FloatType type) {
         vint size = bits_of(load(tile + i)) & MAGNITUDE;
         odd |= (size - (flushes + 1)) | (fits - size);  /* negative outside those two */
     }
-    if (!sum_of_lanes(MASK(odd < 0))) {
+    if (!any(MASK(odd < 0))) {
         losses->nonzero += TILE;
         return;
     }

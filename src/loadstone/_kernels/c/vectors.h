@@ -1,6 +1,7 @@
 /* Vectors of WIDTH lanes, on which C's operators work lane by lane.
  *
  * A mask has all ones in the lanes where its comparison holds. Each width's file adds:
+ *   any                       whether a mask is set in some lane
  *   greater, lesser           a > b ? a : b and a < b ? a : b, so a NaN gives b
  *   greatest, least           across the lanes of one vector that has no NaN
  *   load_f16, store_f16       rounded to nearest even; a NaN keeps its payload and turns quiet
