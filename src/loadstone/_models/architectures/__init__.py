@@ -1,0 +1,1 @@
+"""What transformers and GGUF each call the settings and tensors of a model."""

@@ -1,0 +1,1 @@
+"""Tokenizers: from a model folder to GGUF's metadata, and back."""
