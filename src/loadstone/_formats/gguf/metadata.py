@@ -30,9 +30,9 @@ class Value(NamedTuple):
 class Metadata(dict[str, Any]):
     """Plain values by key, which remembers how a file held them."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.stored: dict[str, Value] = {}
+    def __init__(self, stored: Mapping[str, Value] | None = None) -> None:
+        self.stored = dict(stored or {})
+        super().__init__({key: value.data for key, value in self.stored.items()})
 
 
 def encode_pairs(values: Mapping[str, Value]) -> bytes:

@@ -78,7 +78,7 @@ def config_of_gguf(
     kind = _architecture_of(metadata, label)
     prefix = f"{kind.gguf}."
     keys = {
-        key.removeprefix(prefix): _plain(value)
+        key.removeprefix(prefix): short_decimal(value)
         for key, value in metadata.items()
         if key.startswith(prefix)
     }
@@ -162,7 +162,7 @@ def _require_understood(settings: Settings, keys: Mapping[str, Any]) -> None:
         )
 
 
-def _plain(value: Any) -> Any:
+def short_decimal(value: Any) -> Any:
     """A float32 as the short decimal that was rounded to it: 1e-05, not 9.999999747e-06."""
     if isinstance(value, float):
         with np.errstate(over="ignore"):

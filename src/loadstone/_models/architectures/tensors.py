@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,10 +12,10 @@ from loadstone._dtypes import FLOAT32
 from loadstone._engine.boxes import Shape
 from loadstone._errors import MismatchError
 from loadstone._models.architectures.settings import Settings
-from loadstone._models.architectures.table import Architecture, TensorRule
+from loadstone._models.architectures.table import TensorRule
 from loadstone._tensors.combine import apply, stack
 from loadstone._tensors.tensor import Tensor, dtype_of
-from loadstone._text import counted
+from loadstone._text import counted, quoted
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
@@ -114,6 +114,15 @@ def require_layers(settings: Settings, tensors: Collection[str]) -> None:
         )
 
 
+def require_shape(name: str, tensor: Tensor, shape: Shape, label: str | None) -> None:
+    if tensor.shape != shape:
+        raise MismatchError(
+            label,
+            f"tensor {quoted(name)} has the shape {list(tensor.shape)}, and the model's settings "
+            f"call for {list(shape)}. Check that they are this model's.",
+        )
+
+
 def counterparts(settings: Settings) -> list[Counterpart]:
     """Every tensor that such a model has, the head included, layer by layer."""
     kind = settings.architecture
@@ -133,11 +142,15 @@ def counterparts(settings: Settings) -> list[Counterpart]:
 class SourceNames:
     """Finds tensors under the several spellings that transformers loads."""
 
-    def __init__(self, kind: Architecture, tensors: Mapping[str, Tensor]) -> None:
-        self._kind = kind
+    def __init__(self, settings: Settings, names: Iterable[str]) -> None:
+        kind = self._kind = settings.architecture
         self._names: dict[str, str] = {}
-        for name in tensors:
+        for name in names:
             self._names.setdefault(self._canonical(name), name)
+        self.head = self.find(kind.tensors[HEAD].name)
+        if self.head and settings.get("tie_word_embeddings"):  # it may be the one that was saved
+            self._names.setdefault(self._canonical(kind.tensors[EMBEDDING].name), self.head)
+        self.embedding = self.find(kind.tensors[EMBEDDING].name)
 
     def _canonical(self, name: str) -> str:
         for start, meaning in self._kind.prefixes.items():

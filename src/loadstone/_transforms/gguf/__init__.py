@@ -1,0 +1,1 @@
+"""Making a model ready for llama.cpp: its names, its metadata and the type of each tensor."""
