@@ -14,6 +14,8 @@ from support import CountingFile, assert_same
 import loadstone
 
 DECODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+DECODED += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"]
+DECODED += ["TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
 
 
 def write(path, tensors, fill=lambda writer: None, **options):

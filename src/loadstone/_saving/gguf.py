@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from loadstone._dtypes import DType
 from loadstone._engine.sweep import require_readable
 from loadstone._errors import MismatchError
+from loadstone._filesets.hub_names import shard_name
 from loadstone._formats.gguf.metadata import STRING, Metadata, Value
+from loadstone._formats.gguf.tensors import ORIGINAL_SHAPE
 from loadstone._formats.gguf.writer import GgufWriter, plan_files
 from loadstone._formats.writing import Part
 from loadstone._models.model import Model
@@ -48,11 +51,15 @@ def plan_gguf(
             "these tensors have lost the metadata of their GGUF file. Give them transformers' "
             "layout first, with --layout transformers.",
         )
-    stored = model.metadata.stored
+    stored = _with_present_shapes(model, model.metadata.stored)
+    model = replace(model, metadata=Metadata(stored))
     model, entries, changes = encode(model, dtype, mix, from_gguf=from_gguf)
     require_readable([(entry.name, entry.node) for entry in entries])
-    files = plan_files(name, _with_text(stored | changes, metadata), entries, max_shard_size)
-    return model, {file_name: Part(GgufWriter(), file) for file_name, file in files.items()}
+    files = plan_files(_with_text(stored | changes, metadata), entries, max_shard_size)
+    return model, {
+        shard_name(name, number, len(files)) if len(files) > 1 else name: Part(GgufWriter(), file)
+        for number, file in enumerate(files, 1)
+    }
 
 
 def _in_gguf_layout(model: Model) -> Model:
@@ -78,6 +85,21 @@ def _require_loadable_changes(model: Model) -> None:
                 f"llama.cpp reads names of up to {_LONGEST_NAME} bytes and tensors of up to "
                 f"{_MOST_AXES} axes, so not {quoted(name)}. Rename it or leave it out.",
             )
+
+
+def _with_present_shapes(model: Model, stored: dict[str, Value]) -> dict[str, Value]:
+    """The keys that give diffusion tensors their true shapes follow those tensors."""
+    shapes = {key: value for key, value in stored.items() if key.startswith(ORIGINAL_SHAPE)}
+    if not shapes:
+        return stored
+    present = {}
+    for name, tensor in model.tensors.items():
+        shape = shapes.get(
+            ORIGINAL_SHAPE + model.history.prefix + model.history.sources_of(name)[0]
+        )
+        if shape is not None and shape.data == list(tensor.shape):
+            present[ORIGINAL_SHAPE + name] = shape
+    return {key: v for key, v in stored.items() if key not in shapes or key in present} | present
 
 
 def _with_text(stored: dict[str, Value], text: Mapping[str, str] | None) -> dict[str, Value]:

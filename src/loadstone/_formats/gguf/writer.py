@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loadstone._engine.boxes import Shape
 from loadstone._engine.node import Node
@@ -22,7 +22,7 @@ from loadstone._formats.gguf.metadata import (
     encode_pairs,
     encode_strings,
 )
-from loadstone._formats.writing import Layout, Placement, Writer
+from loadstone._formats.writing import Layout, Placement
 
 _VERSION = 3
 _START = struct.Struct("<4sIQQ")  # the magic, the version, and the counts of tensors and pairs
@@ -48,12 +48,10 @@ class GgufFile(NamedTuple):
     alignment: int
 
 
-class GgufWriter(Writer):
+class GgufWriter:
     format = "gguf"
-    keeps_ties = nests = False
 
-    def plan(self, document: Any) -> Layout:
-        file: GgufFile = document
+    def plan(self, file: GgufFile) -> Layout:
         offsets, end = [], 0
         for entry in file.entries:
             offsets.append(end)
@@ -61,18 +59,17 @@ class GgufWriter(Writer):
         start = _START.pack(MAGIC, _VERSION, len(file.entries), file.pair_count)
         header = b"".join([start, file.pairs, *map(_record, file.entries, offsets)])
         data = _padded(len(header), file.alignment)
-        placements, frame = [], [(0, header.ljust(data, b"\0"))]
-        for entry, offset in zip(file.entries, offsets, strict=True):
-            placements.append(Placement(data + offset, entry.name, entry.node))
-            if gap := -entry.node.nbytes % file.alignment:
-                frame.append((data + offset + entry.node.nbytes, bytes(gap)))
-        return Layout(data + end, placements, lambda _: frame)
+        placements = [
+            Placement(data + offset, entry.name, entry.node)
+            for entry, offset in zip(file.entries, offsets, strict=True)
+        ]
+        return Layout(data + end, placements, lambda _: [(0, header)])
 
 
 def plan_files(
-    name: str, metadata: Mapping[str, Value], entries: Sequence[Entry], most_bytes: int | None
-) -> dict[str, GgufFile]:
-    """The model's files by name. Only a file that holds one larger thing exceeds `most_bytes`."""
+    metadata: Mapping[str, Value], entries: Sequence[Entry], most_bytes: int | None
+) -> list[GgufFile]:
+    """The model's files in order. Only a file that holds one larger thing exceeds `most_bytes`."""
     own = {key: value for key, value in metadata.items() if key not in _SPLIT_KEYS}
     alignment = own[ALIGNMENT].data if ALIGNMENT in own else USUAL_ALIGNMENT
     # llama.cpp reads each part by itself, so each has to state an unusual alignment.
@@ -82,16 +79,14 @@ def plan_files(
     if most_bytes is not None:
         groups = _fill_parts(entries, len(first), len(later), alignment, most_bytes)
     if len(groups) == 1:
-        return {name: GgufFile(entries, first, len(own), alignment)}
+        return [GgufFile(entries, first, len(own), alignment)]
     if len(groups) > _MOST_PARTS:
         raise UsageError(f"GGUF allows {_MOST_PARTS:,} parts. Give a larger max_shard_size.")
-    stem = name[: -len(".gguf")] if name.lower().endswith(".gguf") else name
-    files = {}
+    files = []
     for number, group in enumerate(groups):
         place = _split_pairs(number, len(groups), len(entries))
         pairs, count = (later, len(repeated)) if number else (first, len(own))
-        file = GgufFile(group, pairs + encode_pairs(place), count + len(place), alignment)
-        files[f"{stem}-{number + 1:05}-of-{len(groups):05}.gguf"] = file
+        files.append(GgufFile(group, pairs + encode_pairs(place), count + len(place), alignment))
     return files
 
 

@@ -6,10 +6,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from loadstone._dtypes import DTYPES
+from loadstone._engine.stored import Stored
 from loadstone._errors import FormatError
 from loadstone._formats.gguf.metadata import BOOL, FLOAT32, STRING, UINT32, Value
 from loadstone._models.architectures.settings import Settings, shown
 from loadstone._numpy import Array, np
+from loadstone._storage.memory import Memory
+from loadstone._tensors.tensor import Tensor
 
 FACTORS = "rope_freqs.weight"
 """GGUF holds Llama 3's scaling as a tensor, with a divisor for each frequency."""
@@ -71,8 +75,8 @@ def rope_metadata(settings: Settings) -> dict[str, Value]:
     return metadata
 
 
-def rope_factors(settings: Settings) -> Array | None:
-    """The values of the tensor `FACTORS`, if the model needs it."""
+def rope_factors(settings: Settings) -> Tensor | None:
+    """The tensor `FACTORS`, if the model needs it."""
     if settings.architecture.rope is None:
         return None
     options, _ = _options(settings)
@@ -83,7 +87,9 @@ def rope_factors(settings: Settings) -> Array | None:
     if scaling.high_freq_factor < scaling.low_freq_factor:
         raise settings.invalid("high_freq_factor", scaling.high_freq_factor, "the larger factor")
     theta = settings.as_number("rope_theta", options["rope_theta"])
-    return _llama3_factors(_wavelengths(theta, settings.count("head_dim")), scaling)
+    factors = _llama3_factors(_wavelengths(theta, settings.count("head_dim")), scaling)
+    source = Memory(factors.astype("<f4").tobytes())
+    return Tensor(Stored(source, 0, DTYPES["float32"], factors.shape))
 
 
 def _options(settings: Settings) -> tuple[dict[str, Any], dict[str, Any] | None]:

@@ -20,7 +20,7 @@ from loadstone._models.tokenizers.vocabulary import (
 from loadstone._text import some
 
 _ADDED_SCORE = -1000.0
-# Many tokenizers leave such tokens unmarked, and llama.cpp's converter takes them as control tokens.
+# Many tokenizers leave such tokens unmarked. llama.cpp's converter takes them as special too.
 _LOOKS_SPECIAL = re.compile(
     r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL
 )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, TypeVar
 
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.reading import decode_text
+from loadstone._lazy import cached_property
 from loadstone._models.architectures.settings import shown
 from loadstone._models.assets import Assets
 from loadstone._models.tokenizers.pretokenizers import definition, pre_tokenizers
@@ -42,7 +42,9 @@ class TokenizerFiles:
             return {}
         name = self.config.get("tokenizer_class") or _CLASSES.get(self._model_type)
         known = pre_tokenizers().values()
-        entry = next((e for e in known if e.tokenizer_class == str(name).removesuffix("Fast")), None)
+        entry = next(
+            (e for e in known if e.tokenizer_class == str(name).removesuffix("Fast")), None
+        )
         if entry is None or self.config.get("add_prefix_space"):
             option = "add_prefix_space in" if entry else "tokenizer_class"
             raise self.unsupported(option, name, CONFIG)

@@ -69,8 +69,12 @@ def set_special_tokens(files: TokenizerFiles, vocabulary: Vocabulary, settings: 
         if isinstance(files.config.get(name), bool):
             options.setdefault(name, files.config[name])
     # Left unsaid, llama.cpp would add a token that tokenizer.json does not.
-    assumed = vocabulary.model == SENTENCEPIECE or pre_tokenizers()[vocabulary.pre_tokenizer].adds_bos
-    if (assumed and files.definition) or len(tokens) == settings.architecture.tokenizer.size_without_bos:
+    assumed = (
+        vocabulary.model == SENTENCEPIECE or pre_tokenizers()[vocabulary.pre_tokenizer].adds_bos
+    )
+    if (assumed and files.definition) or len(
+        tokens
+    ) == settings.architecture.tokenizer.size_without_bos:
         options.setdefault(ADD_BOS, False)
 
 

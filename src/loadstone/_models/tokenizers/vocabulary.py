@@ -98,8 +98,9 @@ def vocabulary_of_gguf(metadata: Mapping[str, Any], label: str | None) -> Vocabu
     """None if the file has no tokenizer."""
 
     def get(key: str, kind: type, item: type | None = None) -> Any:
-        value = metadata.get(key)
-        fits = type(value) is kind and (item is None or set(map(type, value)) <= {item})
+        value: Any = metadata.get(key)
+        item_types = set(map(type, value)) if isinstance(value, list) else set()
+        fits = type(value) is kind and item_types <= {item}
         if value is not None and not fits:
             raise DamagedError(label, f"its metadata {quoted(key)} has the wrong type. {GET_AGAIN}")
         return value

@@ -38,7 +38,9 @@ _TURN_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>
 
 def special_ids(vocabulary: Vocabulary) -> dict[str, int]:
     defaults = _SENTENCEPIECE_IDS if vocabulary.model == SENTENCEPIECE else {}
-    ids = {role: token_id for role, token_id in defaults.items() if token_id < len(vocabulary.types)}
+    ids = {
+        role: token_id for role, token_id in defaults.items() if token_id < len(vocabulary.types)
+    }
     if UNKNOWN in vocabulary.types:
         ids["unk"] = vocabulary.types.index(UNKNOWN)
     return ids | vocabulary.special_ids
@@ -151,7 +153,9 @@ def _added_tokens(vocabulary: Vocabulary) -> list[dict[str, Any]]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return [
         {"id": token_id, "content": text, **flags, "special": kind != USER_DEFINED}
-        for token_id, (text, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
+        for token_id, (text, kind) in enumerate(
+            zip(vocabulary.tokens, vocabulary.types, strict=True)
+        )
         if kind in (CONTROL, UNKNOWN, USER_DEFINED) and text != padding_token(token_id)
     ]
 

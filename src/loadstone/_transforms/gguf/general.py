@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from loadstone._errors import FormatError
+from loadstone._filesets.hub_names import CONFIG, MODULES
 from loadstone._filesets.listing import parse_json
 from loadstone._formats.gguf.metadata import ARCHITECTURE, FLOAT32, INT32, STRING, UINT32, Value
 from loadstone._models.architectures.settings import Settings, shown
@@ -23,7 +24,6 @@ SAMPLING = {
 }
 """From the settings of a generation config to their keys and types."""
 
-_MODULES = "modules.json"  # of sentence-transformers
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _HUB_CACHE = re.compile(r"models--.+?--([^/]+)/snapshots/[^/]+$")
 
@@ -61,7 +61,7 @@ def _size_label(model: Model) -> str:
 
 def pooling_metadata(model: Model, settings: Settings) -> dict[str, Value]:
     """How an embedding model makes one vector of a text's."""
-    data, label = model.assets.read(_MODULES), model.assets.describe(_MODULES)
+    data, label = model.assets.read(MODULES), model.assets.describe(MODULES)
     modules = [] if data is None else parse_json(data, label, model.limits)
     metadata = {}
     for module in modules if isinstance(modules, list) else [modules]:
@@ -73,7 +73,7 @@ def pooling_metadata(model: Model, settings: Settings) -> dict[str, Value]:
             raise FormatError(
                 label,
                 f"loadstone cannot write its module {shown(module)} as GGUF. To write the "
-                f"language model alone, remove {_MODULES}.",
+                f"language model alone, remove {MODULES}.",
             )
         metadata[f"{settings.architecture.gguf}.pooling_type"] = Value(UINT32, pooling)
     return metadata
@@ -81,7 +81,7 @@ def pooling_metadata(model: Model, settings: Settings) -> dict[str, Value]:
 
 def _pooling(model: Model, module: Mapping[str, Any]) -> int | None:
     component = model.components.get(str(module.get("path")))
-    config = (component.config if component else None) or {}
+    config = (component.assets.json(CONFIG) if component else None) or {}
     prefix = "pooling_mode_"
     modes = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
     modes = modes or [str(config.get("pooling_mode"))]

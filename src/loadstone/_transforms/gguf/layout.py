@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from loadstone._collector import no_collections
 from loadstone._errors import FormatError, MismatchError
 from loadstone._formats.gguf.metadata import Metadata
 from loadstone._models.architectures.hyperparameters import architecture_metadata, require_supported
@@ -20,10 +21,8 @@ from loadstone._models.architectures.tensors import (
 )
 from loadstone._models.history import Names
 from loadstone._models.model import Model
-from loadstone._models.opening import no_collections
 from loadstone._models.tokenizers.reading import read_vocabulary
 from loadstone._models.tokenizers.vocabulary import tokenizer_metadata
-from loadstone._tensors.combine import concatenate
 from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._text import quoted, some
 from loadstone._transforms.gguf.general import general_metadata, pooling_metadata
@@ -51,7 +50,7 @@ def _settings(model: Model) -> Settings:
     if model.config is not None and "peft_type" in model.config:
         raise FormatError(
             model.label,
-            "it is an adapter and not a whole model. Convert its base, with --lora and this folder.",
+            "it is an adapter, not a whole model. Convert its base, and name this with --lora.",
         )
     if model.config is None:
         raise FormatError(
@@ -83,7 +82,7 @@ def _with_gguf_tensors(model: Model, settings: Settings) -> Model:
     harmless = {*towers, *matching(unused, kind.buffers)}
     _require_match(model, settings, missing, [name for name in unused if name not in harmless])
     if (factors := rope_factors(settings)) is not None:
-        tensors = {FACTORS: concatenate([factors]), **tensors}
+        tensors = {FACTORS: factors, **tensors}
     if towers:
         model = model.noting("Only the language model was written, so it takes no images")
     model = model.noting("llama.cpp ties these to the embedding, so they are not stored", tied)
@@ -121,7 +120,9 @@ def _gather(
     return counterpart.to_gguf([model.tensors[name] for name in found]), tuple(found)
 
 
-def _require_match(model: Model, settings: Settings, missing: list[str], unknown: list[str]) -> None:
+def _require_match(
+    model: Model, settings: Settings, missing: list[str], unknown: list[str]
+) -> None:
     faults = []
     if missing:
         faults.append(f"it lacks {some(missing, 4)}")

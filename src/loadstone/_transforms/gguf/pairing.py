@@ -16,7 +16,6 @@ from loadstone._models.architectures.tensors import (
     require_layers,
 )
 from loadstone._models.model import Model
-from loadstone._tensors.combine import concatenate
 from loadstone._tensors.tensor import Tensor, dtype_of, node_of
 from loadstone._transforms.gguf.mixes import is_matrix
 
@@ -55,7 +54,7 @@ def _paired(model: Model, gguf: Model) -> tuple[Tensors, Tensors]:
         if counterpart.gguf_name in theirs:
             _pair(counterpart, names, model.tensors, ours, theirs)
     if factors is not None:
-        ours[FACTORS] = concatenate([factors])
+        ours[FACTORS] = factors
     for name in matching(list(ours), settings.architecture.buffers):
         del ours[name]
     if HEAD not in gguf.tensors and names.head and names.embedding in theirs:

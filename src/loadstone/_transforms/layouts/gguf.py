@@ -10,13 +10,14 @@ from typing import Any
 from loadstone._dtypes import FLOAT32, DType
 from loadstone._engine.sweep import read_all
 from loadstone._errors import MismatchError
+from loadstone._filesets.hub_names import CONFIG
 from loadstone._models.architectures.hyperparameters import config_of_gguf, short_decimal
 from loadstone._models.architectures.rope import FACTORS
 from loadstone._models.architectures.settings import Settings
 from loadstone._models.architectures.tensors import HEAD, counterparts, require_shape
 from loadstone._models.assets import Assets, render_json
 from loadstone._models.history import Names
-from loadstone._models.model import CONFIG, Model
+from loadstone._models.model import Model
 from loadstone._models.tokenizers.vocabulary import Vocabulary, vocabulary_of_gguf
 from loadstone._models.tokenizers.writing import special_ids, stop_ids, tokenizer_files
 from loadstone._numpy import np
