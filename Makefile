@@ -4,17 +4,19 @@ BIN := $(VENV)/bin
 # The tests run in two processes, and the frameworks' own threads would only fight them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
 
-.PHONY: demo test test-slow test-portable test-oldest lint bench fuzz
+KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
+
+.PHONY: demo test test-slow test-portable test-oldest test-sanitized lint bench fuzz
 
 # The demo's environment holds loadstone and its dependencies, and no framework.
-.venv-demo/ready: pyproject.toml
+.venv-demo/ready: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/ready: pyproject.toml requirements-dev.txt
+$(VENV)/ready: pyproject.toml requirements-dev.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[keras,compression,remote,cluster]' -r requirements-dev.txt
+	$(BIN)/pip install --quiet --editable '.[gguf,keras,compression,remote,cluster]' -r requirements-dev.txt
 	touch $@
 
 demo: .venv-demo/ready
@@ -31,6 +33,17 @@ test-slow: $(VENV)/ready
 
 test-portable: $(VENV)/ready
 	$(PYTEST) -n 2 --portable $(TESTS)
+
+# Python is not built with the sanitizers, so their library is preloaded. This needs GCC on Linux.
+test-sanitized: $(VENV)/ready
+	rm -rf build/sanitized
+	CC=gcc CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all' \
+		.ci/wheel $(BIN)/python build/sanitized
+	$(BIN)/python -m zipfile --extract build/sanitized/*.whl build/sanitized
+	grep -q __asan_init build/sanitized/loadstone/_kernels/_native*.so
+	PYTHONPATH=build/sanitized PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD=$$(gcc -print-file-name=libasan.so) \
+		$(PYTEST) --noconftest --capture=sys tests/test_kernels.py
 
 # The remote and cluster extras get a pass of their own: transformers needs a newer huggingface_hub.
 test-oldest:

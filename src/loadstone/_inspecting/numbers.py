@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from fractions import Fraction
 
+from loadstone._codecs.floats import widen
 from loadstone._dtypes import DType
 from loadstone._numpy import Array, np
-from loadstone._tensors.casts import widen
 
 STEP = 1 << 16  # values: as float64, the several passes over them stay in the cache
 _SAFE_EXPONENT = 200  # within this, the squares of a step's values add up in a float64

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from loadstone._codecs.floats import Losses, Typed, cast_into, widen
+from loadstone._codecs.floats import Losses, Typed, cast_into
 from loadstone._dtypes import DType
 from loadstone._engine.computed import Elementwise
 from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
 from loadstone._numpy import Array
-
-__all__ = ["cast", "is_wide_float", "report_losses", "widen"]
 
 
 def cast(node: Node, dtype: DType) -> Node:
@@ -26,6 +24,8 @@ def report_losses(reader: Reader, losses: Losses, dtype: DType) -> None:
     remedy = "Cast it to a wider dtype."
     if losses.overflowed:
         reader.warn(f"has finite values that overflow {dtype.name}. {remedy}")
+    too_small = f"has many values that are too small for {dtype.name}, and become zero. {remedy}"
+    reader.tally(too_small, losses.flushed, losses.nonzero)
 
 
 class _Cast(Elementwise):

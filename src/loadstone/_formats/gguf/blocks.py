@@ -5,13 +5,14 @@ A node of blocks is uint8, with the bytes of one block along its last axis.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from loadstone._codecs import ggml
 from loadstone._codecs.floats import Typed, to_float32
 from loadstone._dtypes import FLOAT32, UINT8
-from loadstone._engine.boxes import Box, Shape, whole
+from loadstone._engine.boxes import Box, Shape
 from loadstone._engine.computed import Blockwise
+from loadstone._engine.evaluation import Part
 from loadstone._engine.node import Node, Unreadable
 from loadstone._engine.reader import Reader, blame
 from loadstone._engine.views import reshape
@@ -104,15 +105,15 @@ class _Encoded(_Recoded):
             f"{self.encoding}. Run `loadstone stats` to find them, and use an earlier checkpoint."
         )
 
-    def fill(self, box: Box, out: Array, reader: Reader) -> None:
+    def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
         try:
-            super().fill(box, out, reader)
+            super().assemble(box, out, reader, parts)
         except _UnfitError as error:
             raise blame(FormatError(str(error)), reader.name) from None
 
 
 class _UnfitError(Exception):
-    """Values cannot be encoded. Only `fill` knows the name of their tensor."""
+    """Values cannot be encoded. Only `assemble` knows the name of their tensor."""
 
 
 class _Decoded(Blockwise):
@@ -130,10 +131,8 @@ class _Decoded(Blockwise):
         ggml.decode(out, rows[0], self.encoding)
         return out.array
 
-    def fill(self, box: Box, out: Array, reader: Reader) -> None:
-        if out.shape[-1] < self.shape[-1] or not out.flags.c_contiguous:
-            super().fill(box, out, reader)
-            return
-        (blocks,) = self.operands
-        data = blocks.take((*box[:-1], *whole(blocks.shape[-1:])), reader)
-        ggml.decode(Typed(out, FLOAT32), data, self.encoding)
+    def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
+        if out.shape[-1] == self.shape[-1] and out.flags.c_contiguous:  # this saves a copy
+            ggml.decode(Typed(out, FLOAT32), parts[0].take(), self.encoding)
+        else:
+            super().assemble(box, out, reader, parts)

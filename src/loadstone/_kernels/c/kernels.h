@@ -17,6 +17,10 @@
 #error "The kernels need every operation rounded as IEEE 754 says."
 #endif
 
+#ifdef _MSC_VER
+#pragma fp_contract(off)  /* setup.py says the same to the other compilers */
+#endif
+
 /* The vector widths are written with GCC's and clang's vector types. MSVC builds the plain one. */
 #if defined(__GNUC__) && defined(__x86_64__)
 #define HAS_X86_WIDTHS
