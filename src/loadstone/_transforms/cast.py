@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Mapping
 
 from loadstone._dtypes import DType
+from loadstone._engine.computed import Elementwise
 from loadstone._errors import UsageError
 from loadstone._models.model import Model
 from loadstone._models.quantization.guard import descendants, require_whole
 from loadstone._models.quantization.members import find_members, members_of
 from loadstone._tensors.casts import is_wide_float
-from loadstone._tensors.tensor import Tensor, dtype_of
+from loadstone._tensors.tensor import Tensor, derive, dtype_of, node_of
 
 # bfloat16 cannot count past 256, and rounds a running power of 0.999 to 1.
 _COUNTER = re.compile(
@@ -19,6 +20,15 @@ _COUNTER = re.compile(
     r"|averaged|pow(?:er)?|pow_acc|mu_product)(?:[._:]\d+)?$"
 )
 _TRAINING_STATE = re.compile(r"(?:^|[./_])(?:optim|opt_state|param_groups|scheduler|state\.\d)")
+
+
+class RoundedOnce(Elementwise):
+    """A result that is worked out in float32, so that a cast can take the place of its rounding."""
+
+    __slots__ = ()
+
+    def rounded_to(self, dtype: DType) -> RoundedOnce:
+        raise NotImplementedError
 
 
 def cast(model: Model, dtype: DType | None, renamed: Collection[str] = ()) -> Model:
@@ -43,7 +53,14 @@ def cast(model: Model, dtype: DType | None, renamed: Collection[str] = ()) -> Mo
         "These are counters or parts of quantised weights, so they were not cast",
         [name for name in floats if name in spared],
     )
-    return model.mapped({name: t.astype(dtype) for name, t in floats.items() if name not in spared})
+    return model.mapped({name: _cast(t, dtype) for name, t in floats.items() if name not in spared})
+
+
+def _cast(tensor: Tensor, dtype: DType) -> Tensor:
+    node = node_of(tensor)
+    if isinstance(node, RoundedOnce):
+        return derive(tensor, node.rounded_to(dtype))
+    return tensor.astype(dtype)
 
 
 def keep_groups_whole(before: Model, after: Model) -> set[str]:

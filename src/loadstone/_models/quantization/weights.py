@@ -28,14 +28,12 @@ _TELLTALES = ("scale", "zero", "quant", "_idx", "weight_")
 
 # transformers' Conv1D is a linear layer stored as [in, out].
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_LAYERS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight")
+CONV1D_LAYERS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight")
 
 
 def is_conv1d(model: Model, name: str) -> bool:
     """Whether a weight is one that GPT-2 and its kin store transposed."""
-    return (
-        name.endswith(_CONV1D_LAYERS) and (model.config or {}).get("model_type") in _CONV1D_MODELS
-    )
+    return name.endswith(CONV1D_LAYERS) and (model.config or {}).get("model_type") in _CONV1D_MODELS
 
 
 @dataclass
