@@ -18,7 +18,9 @@ from typing import Any
 #
 #   whole_of(file, contents) -> str | None
 #       If a file that was opened alone is one of its parts: the set, as a message would name it.
-FILE_SETS: tuple[str, ...] = ()
+#   assets_folder(listing) -> Listing | None
+#       Where the config and the tokenizer are, if not beside the parts.
+FILE_SETS: tuple[str, ...] = ("megatron", "dcp", "zero", "meta", "orbax", "fsdp")
 
 
 def file_sets() -> Iterator[Any]:

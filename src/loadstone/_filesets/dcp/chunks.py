@@ -10,11 +10,11 @@ from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
 from loadstone._engine.stored import Stored
 from loadstone._errors import GET_AGAIN, DamagedError
-from loadstone._filesets.dcp import zstd
 from loadstone._formats.reading import Input
 from loadstone._formats.torch import legacy, zip
 from loadstone._limits import Limits, LimitUsage
 from loadstone._numpy import Array
+from loadstone._storage import zstd
 from loadstone._storage.base import Source, Window
 from loadstone._storage.folders import Folder
 from loadstone._storage.memory import Memory
@@ -41,7 +41,7 @@ def read_value(stored: Source, usage: LimitUsage, *, compressed: bool) -> Conten
         if data is None:
             raise limits._exceeded("pickle_bytes", file, "its compressed values are too large")
         usage.pickle_bytes += len(data)
-        verify, stored = stored.root.verify, Memory(bytes(data), file)
+        verify, stored = stored.root.verify, Memory(data, file)
         stored.root.verify = verify
     return _open(stored, usage)
 
@@ -49,13 +49,14 @@ def read_value(stored: Source, usage: LimitUsage, *, compressed: bool) -> Conten
 class Chunk(Window):
     """The bytes of an item that should hold a tensor. It is opened when first read."""
 
-    __slots__ = ("_dtype", "_limits", "_opened", "_shape", "_shelf")
+    __slots__ = ("_compressed", "_dtype", "_limits", "_opened", "_shape")
 
     def __init__(
-        self, place: Window, shape: Shape, dtype: DType, limits: Limits, shelf: zstd.Shelf | None
+        self, place: Window, shape: Shape, dtype: DType, limits: Limits, *, compressed: bool
     ) -> None:
         super().__init__(place.parent, place.start, place.size)
-        self._shape, self._dtype, self._limits, self._shelf = shape, dtype, limits, shelf
+        self._shape, self._dtype, self._limits = shape, dtype, limits
+        self._compressed = compressed
         self._opened: dict[None, tuple[Node, Contents]] = {}
 
     def opened(self) -> tuple[Node, Contents]:
@@ -64,9 +65,14 @@ class Chunk(Window):
 
     def _read(self) -> tuple[Node, Contents]:
         source: Source = Window(self.parent, self.start, self.size)
-        if self._shelf:
+        if self._compressed:
             size = prod(self._shape) * self._dtype.itemsize
-            source = zstd.Unpacked(source, 2 * size + _WRAPPING, self._shelf)
+            decoded = zstd.Zstandard.of_unknown_size(source, 2 * size + _WRAPPING)
+            if decoded is None:
+                raise DamagedError(
+                    self.name, f"a chunk does not decompress to its size. {GET_AGAIN}"
+                )
+            source = decoded
         contents = _open(source, LimitUsage(self._limits))
         tensor = contents.tree
         if type(tensor) is not Tensor or (tensor.shape, dtype_of(tensor)) != self._kind():

@@ -15,7 +15,6 @@ from loadstone._engine.node import Node, Unreadable
 from loadstone._engine.threads import run_all
 from loadstone._errors import FormatError
 from loadstone._filesets.dcp.chunks import Chunk, Chunked, read_value
-from loadstone._filesets.dcp.zstd import Shelf
 from loadstone._formats import safetensors
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.legacy import TORCH
@@ -207,9 +206,8 @@ class _Files:
         dtype = stored_dtype(entry.dtype)
         if dtype is None:
             return unknown_dtype(self._builder, whole, entry.dtype)
-        shelf = Shelf()
         tiles = [
-            (origin, self._chunk(entry, shape, dtype, place, shelf))
+            (origin, self._chunk(entry, shape, dtype, place))
             for origin, (shape, place) in entry.chunks.items()
         ]
         shapes = zip(whole, *(part.shape for _, part in tiles), strict=False)
@@ -218,9 +216,7 @@ class _Files:
         node = Tiled(whole, dtype, tiles, self._file.label, f"tensor {quoted(entry.name)}")
         return typed(tiles[0][1] if len(tiles) == 1 else node, entry.dtype)
 
-    def _chunk(
-        self, entry: _Entry, shape: Shape, dtype: DType, place: _Place, shelf: Shelf
-    ) -> Node:
+    def _chunk(self, entry: _Entry, shape: Shape, dtype: DType, place: _Place) -> Node:
         file, stored = self._file, self._window(entry.name, place)
         size = prod(shape) * dtype.itemsize
         if size == place.length and not place.compressed:  # no room for a zip around it
@@ -228,7 +224,7 @@ class _Files:
         what = f"a chunk of {quoted(entry.name)}"
         if error := file.usage.expand(place.length, size, file.label, what):
             return Unreadable(shape, dtype, error)
-        chunk = Chunk(stored, shape, dtype, file.limits, shelf if place.compressed else None)
+        chunk = Chunk(stored, shape, dtype, file.limits, compressed=place.compressed)
         self.records.append(chunk.records)
         return Chunked(chunk)
 

@@ -6,9 +6,10 @@ Its content is that of a plain torch or safetensors file, so only its name tells
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
-from loadstone._errors import FormatError, MissingFileError
+from loadstone._errors import FormatError, MissingPartError
 from loadstone._formats.reading import Input
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
@@ -17,34 +18,54 @@ from loadstone._trees.contents import Contents
 
 SHARD = re.compile(r"shard-([0-9]{5})-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _DATA = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
+_METADATA = re.compile(r"(__[0-9]+)?\.metadata")
+_RANKS_IN_LIMIT = 32  # one .metadata describes every rank's chunks, so its limits grow with them
 _PLACES = "DCP_SHARDING_INFO"
 
 
 def read(file: Input) -> Contents | None:
     if found := _DATA.fullmatch(file.name):
         return _through_metadata(file, found[1])
+    if _METADATA.fullmatch(file.name) and b"checkpoint.metadata" in file.head:
+        return read_metadata(file)
     if SHARD.fullmatch(file.name) and f'"{_PLACES}"'.encode() in file.head:
         return _join_shards(file)
     return None
 
 
 def _through_metadata(file: Input, rank: str) -> Contents:
-    from loadstone._filesets.dcp.metadata import from_metadata
-    from loadstone._formats import pickle
-
     name = next(filter(file.folder.has, (".metadata", f"__{rank}.metadata")), None)
     if name is None:
-        raise MissingFileError(
+        raise MissingPartError(
             file.label,
             "it is one part of a distributed checkpoint, whose '.metadata' is missing. Copy that "
             "hidden file into the same folder; without it, the save may never have finished.",
         )
-    metadata = file.companion(name)
-    pickled = pickle.read(metadata)
-    contents = pickled and from_metadata(metadata, pickled.tree)
+    return read_metadata(file.companion(name))
+
+
+def read_metadata(file: Input) -> Contents:
+    """The whole checkpoint that a `.metadata` describes."""
+    from loadstone._filesets.dcp.metadata import from_metadata
+    from loadstone._formats import table
+
+    file = _with_limits_for_ranks(file)
+    contents = from_metadata(file, table.read(file).tree)
     if contents is None:
-        raise metadata.damaged("it is not the .metadata that torch writes")
+        raise file.damaged("it is not the .metadata that torch writes")
     return contents
+
+
+def _with_limits_for_ranks(file: Input) -> Input:
+    if file.source.size < file.limits.opcodes // 64:  # too small to come near them: no listing
+        return file
+    ranks = {found[1] for name in file.folder.names() if (found := _DATA.fullmatch(name))}
+    times, limits = 1 + len(ranks) // _RANKS_IN_LIMIT, file.limits
+    usage = file.usage.for_part()
+    usage.limits = replace(
+        limits, opcodes=limits.opcodes * times, pickle_bytes=limits.pickle_bytes * times
+    )
+    return Input(file.source, file.name, file.folder, usage, file.roots)
 
 
 def _join_shards(file: Input) -> Contents:

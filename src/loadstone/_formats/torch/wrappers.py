@@ -46,8 +46,11 @@ def _subclass(builder: Builder, args: tuple[Any, ...]) -> Any:
     if len(args) != 4 or is_reference(args[0], *_SUBCLASS_CALLS):
         raise malformed(builder)
     value = builder.call(args[0], args[2])
-    if is_reference(args[0], _WRAPPER) and holds_tensors(args[3], builder.charge):
-        value = Opaque(_class_name(args[1]), ())
+    if is_reference(args[0], _WRAPPER):
+        kind = _class_name(args[1])
+        # A rank may rightly hold no shard of a ShardedTensor.
+        if kind.endswith(".ShardedTensor") or holds_tensors(args[3], builder.charge):
+            value = Opaque(kind, ())
     return _with_state(builder, value, args[3])
 
 
