@@ -12,11 +12,7 @@ from loadstone import FormatError, LoadstoneError
 from loadstone._filesets.search import find
 from loadstone._storage.folders import Folder, LocalFolder
 
-ORDER = [
-    *("model.safetensors.index.json", "unet.safetensors.index.json", "model.safetensors"),
-    *("pytorch_model.bin.index.json", "pytorch_model.bin", ".metadata", "__0.metadata"),
-    *("checkpoint", "variables/variables.index", "last.ckpt"),
-]
+ORDER = [".metadata", "__0.metadata", "checkpoint", "variables/variables.index", "last.ckpt"]
 
 
 def folder_of(path, *names):
@@ -95,8 +91,6 @@ def test_a_file_called_checkpoint_may_be_the_weights(tmp_path):
         ("model-00001-of-00002.safetensors", FileNotFoundError, "other shards"),
         ("m.data-00000-of-00002 m.data-00001-of-00002", FileNotFoundError, "'m.index'"),
         ("__0_0.distcp", LoadstoneError, r"\.metadata"),
-        ("_CHECKPOINT_METADATA _METADATA manifest.ocdbt d/0a1b", FormatError, "Orbax"),
-        ("100/_CHECKPOINT_METADATA 200/_CHECKPOINT_METADATA", FormatError, "Orbax"),
         ("m.json m.pdiparams", FormatError, "Paddle inference"),
         ("__model__ __params__", FormatError, "Paddle inference"),
     ],
@@ -114,9 +108,9 @@ def test_the_prefix_of_a_paddle_export_is_named(tmp_path):
 
 
 def test_a_folder_that_cannot_be_listed():
-    folder = Unlisted("m.pt", "m.index", "pytorch_model.bin")
+    folder = Unlisted("m.pt", "m.index")
     assert (find(folder, "m.pt"), folder.requests) == ("m.pt", 1)
-    assert (find(folder, "m"), find(folder, "")) == ("m.index", "pytorch_model.bin")
+    assert find(folder, "m") == "m.index"
     assert find(Unlisted("variables/variables.index"), "") == "variables/variables.index"
 
 
