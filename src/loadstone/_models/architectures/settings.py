@@ -18,7 +18,9 @@ class Settings:
     def __init__(self, kind: Architecture, config: Mapping[str, Any], label: str | None) -> None:
         self.architecture, self.label = kind, label
         inner = config.get(kind.inner_config or "")
-        stated = {**config, **inner} if isinstance(inner, dict) else config
+        stated = dict(config)
+        if isinstance(inner, dict):
+            stated |= {name: value for name, value in inner.items() if name != "architectures"}
         self.stated = {kind.aliases.get(name, name): value for name, value in stated.items()}
         """What the config itself gives."""
 

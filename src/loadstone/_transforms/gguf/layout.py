@@ -58,7 +58,7 @@ def _settings(model: Model) -> Settings:
             "a GGUF file holds a model's architecture and tokenizer, and these tensors have no "
             "config.json. Convert a model folder that has the config and the tokenizer's files.",
         )
-    return Settings.of_config(model.config, model.label)
+    return Settings.of_config(model.config, model.assets.describe(model.config_name))
 
 
 def _with_gguf_tensors(model: Model, settings: Settings) -> Model:
