@@ -42,5 +42,5 @@ def to_layout(model: Model, layout: str) -> Model:
     raise FormatError(
         model.label,
         f"{cause}, and loadstone can give transformers' layout only to GGUF, Meta and Megatron "
-        "models. Leave the layout out to keep its names, or port it with a recipe.",
+        "models. Name its folder if this is a file, leave the layout out, or use a recipe.",
     )
