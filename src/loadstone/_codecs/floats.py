@@ -187,7 +187,7 @@ def _quieten(out: Array, values: Array) -> None:
     nan = np.isnan(values)
     if not nan.any():
         return
-    bits = values[nan].view(f"u{values.itemsize}").astype(np.uint32)
+    bits: Array = values[nan].view(f"u{values.itemsize}").astype(np.uint32)
     if values.dtype == np.float16:
         bits = (bits & 0x8000) << 16 | 0x7FC00000 | (bits & 0x3FF) << 13
     if out.dtype == np.float16:
@@ -214,8 +214,8 @@ def _round_to_bfloat16(out: Array, values: Array) -> None:
 
 def _too_large(before: Array, after: Array, dtype: DType) -> Array:
     if dtype.name == "float8_e4m3fn":
-        return np.abs(before.astype(np.float64)) >= _E4M3_OVERFLOWS_AT  # type: ignore[no-any-return]
-    return ~np.isfinite(after)  # type: ignore[no-any-return]
+        return np.abs(before.astype(np.float64)) >= _E4M3_OVERFLOWS_AT
+    return ~np.isfinite(after)
 
 
 def _losses(before: Array, result: Typed) -> Losses:

@@ -65,7 +65,7 @@ def dequantize(
     scales = _per_group(scales, rows, count)
     zeros = None if zeros is None else _per_group(zeros, rows, count)
     biases = None if biases is None else _per_group(biases, rows, count)
-    table = None if table is None else np.require(table[: 1 << bits], np.float32, "CA")
+    table = None if table is None else _c_array(table[: 1 << bits], "float32")
     out = writable(out)
 
     if kernel_writes(out.dtype) and product_dtype in (None, *KERNEL_TYPES):
@@ -74,11 +74,12 @@ def dequantize(
             if columns == count * size and columns * bits == packed.shape[-1] * 8:
                 rows = 1  # with no padding the rows are one stream, and short ones cost nothing
         else:
-            group_of, size = np.require(groups, np.int32, "CA"), 0
+            group_of, size = _c_array(groups, "int32"), 0
         codes = packed, rows, bits, high_first
         scaling = table, zeros, scales, biases, group_of, size, factor
         product_type = KERNEL_TYPES[product_dtype or FLOAT32]
-        return Losses(*native.dequantize(out.for_kernel(), *codes, *scaling, product_type))
+        arguments = out.for_kernel(), *codes, *scaling, product_type
+        return Losses(*native.dequantize(*arguments))
 
     def spread(field: Array) -> Array:
         if isinstance(groups, int):
@@ -104,4 +105,8 @@ def dequantize(
 def _per_group(field: Array, rows: int, groups: int) -> Array:
     """A float32 for each group of each row. The columns may not reach a field's last groups."""
     field = np.atleast_1d(field)[..., :groups]
-    return np.require(np.broadcast_to(field, (rows, groups)), np.float32, "CA")
+    return _c_array(np.broadcast_to(field, (rows, groups)), "float32")
+
+
+def _c_array(values: Array, dtype: str) -> Array:
+    return np.require(values, dtype, ["C_CONTIGUOUS", "ALIGNED"])

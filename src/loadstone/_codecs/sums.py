@@ -41,8 +41,8 @@ def products(a: Typed, b: Typed | None = None, base: Typed | None = None) -> Pro
     """The dot products of `a - base` and `b - base`, subtracted in float32. `b` defaults to `a`."""
     a, b, base = a.flat(), (b or a).flat(), base and base.flat()
     if enabled():
-        origin = base and base.for_kernel()
-        return Products(*native.products(a.for_kernel(), b.for_kernel(), origin))
+        sides = a.for_kernel(), b.for_kernel(), base and base.for_kernel()
+        return Products(*native.products(*sides))
     aa, ab, bb = _Sum(), _Sum(), _Sum()
     with np.errstate(all="ignore"):
         for span in steps(a.array.size):

@@ -74,7 +74,7 @@ static Floats take_floats(Call *call, PyObject *pair, int use, size_t count) {
     return floats;
 }
 
-/* From a tuple of (floats, weight[, threshold, ties_end, keep, rescale]). Free it with PyMem_Free. */
+/* From a tuple of (floats, weight[, threshold, ties_end, keep, rescale]). The caller frees it. */
 static Term *take_terms(Call *call, PyObject *items, size_t count) {
     Py_ssize_t length = PyTuple_Size(items);
     if (!require(call, length > 0, "there are no terms")) return NULL;

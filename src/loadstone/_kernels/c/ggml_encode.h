@@ -271,11 +271,12 @@ static bool encode(uint8_t *blocks, Floats values, BlockFormat format) {
 
         int count = (int)in_tile(at, values.count);
         for (int i = 0; i < count; i += (int)format.values, blocks += format.bytes) {
+            const float *x = tile + i;
             bool done;
-            if (type == Q8_0) done = encode_q8_0(blocks, tile + i);
-            else if (format.values == SMALL_BLOCK) done = encode_small_block(blocks, tile + i, type);
-            else if (type == Q6_K) done = encode_q6_k(blocks, tile + i, &fits, i / RUN);
-            else done = encode_q4_k_or_q5_k(blocks, tile + i, &fits, i / WIDE_GROUP, type == Q5_K);
+            if (type == Q8_0) done = encode_q8_0(blocks, x);
+            else if (format.values == SMALL_BLOCK) done = encode_small_block(blocks, x, type);
+            else if (type == Q6_K) done = encode_q6_k(blocks, x, &fits, i / RUN);
+            else done = encode_q4_k_or_q5_k(blocks, x, &fits, i / WIDE_GROUP, type == Q5_K);
             if (!done) return false;
         }
     }

@@ -77,7 +77,8 @@ static Summary summarize(Floats values, double centre) {
         found.inf += (int64_t)count - sum_of_lanes(nan + finite);
         found.zeros += sum_of_lanes(zeros);
         EACH_LANE_GROUP(lane) {
-            vdouble total = get_lanes(&totals, lane), square = get_lanes(&squares, lane), zero = {0};
+            vdouble total = get_lanes(&totals, lane), square = get_lanes(&squares, lane);
+            vdouble zero = {0};
             EACH_IN_LANE(i, lane) {
                 vdouble x = load_doubles(tile + i);
                 vdouble spread = choose_double(LONG_MASK(x == x), x - centre, zero);
