@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option, select_option
+from loadstone._cli.options import dequantize_option, json_option, limit_option, select_option
 from loadstone._cli.outline import outline
 from loadstone._cli.output import (
     can_draw,
@@ -21,7 +21,9 @@ from loadstone._cli.output import (
     terminal_width,
     value_text,
 )
+from loadstone._collector import no_collections
 from loadstone._models.checkpoint import model_of
+from loadstone._models.quantization.summary import Summary, summarize
 from loadstone._tensors.tensor import dtype_of
 from loadstone._text import counted, human_bytes
 
@@ -32,18 +34,57 @@ _SHOWN = 12
 @click.argument("source")
 @click.option("--all", "-a", "everything", is_flag=True, help="Fold nothing and leave nothing out.")
 @select_option
+@dequantize_option
 @json_option
 @limit_option
 def command(
-    source: str, everything: bool, select: str | None, as_json: bool, limits: loadstone.Limits
+    source: str,
+    everything: bool,
+    select: str | None,
+    dequantize: bool,
+    as_json: bool,
+    limits: loadstone.Limits,
 ) -> None:
     """List the tensors and other values in a checkpoint."""
-    with loadstone.open(source, limits=limits) as whole:
+    with loadstone.open(source, limits=limits) as stored, no_collections():
+        summary = summarize(model_of(stored))
+        whole = loadstone.open(stored, dequantize=True) if dequantize else stored
         checkpoint = whole.subtree(select or "")
+        if select:
+            summary = summary.under(model_of(checkpoint).history.prefix)
         if as_json:
-            print_json(_listing(checkpoint))
+            print_json(_listing(checkpoint) | _quantization(checkpoint, summary))
         else:
-            _show(checkpoint, everything)
+            _show(checkpoint, summary, everything)
+
+
+def _parameters(checkpoint: loadstone.Checkpoint, summary: Summary) -> int | None:
+    """The values that the model would have with each quantised group as one weight."""
+    if summary.problem:
+        return None
+    left_out = {name for _, *aliases in checkpoint.tied for name in aliases}
+    weights = [weight for weight in summary.weights.values() if weight.codes not in left_out]
+    left_out |= summary.runtime_scales | summary.weights.keys()
+    left_out.update(name for weight in summary.weights.values() for name in weight.members)
+    plain = sum(prod(tensor.shape) for name, tensor in checkpoint.items() if name not in left_out)
+    return plain + sum(prod(weight.shape or ()) for weight in weights)
+
+
+def _quantization(checkpoint: loadstone.Checkpoint, summary: Summary) -> dict[str, Any]:
+    if not summary.weights and not summary.problem:
+        return {}
+    weights = {
+        name: {"scheme": weight.scheme, "shape": weight.shape, "members": weight.members}
+        for name, weight in summary.weights.items()
+    }
+    return {
+        "quantization": {
+            "schemes": Counter(weight.scheme for weight in summary.weights.values()),
+            "parameters": _parameters(checkpoint, summary),
+            "problem": summary.problem,
+            "weights": weights,
+        }
+    }
 
 
 def _listing(checkpoint: loadstone.Checkpoint) -> dict[str, Any]:
@@ -60,12 +101,17 @@ def _listing(checkpoint: loadstone.Checkpoint) -> dict[str, Any]:
     }
 
 
-def _show(checkpoint: loadstone.Checkpoint, everything: bool) -> None:
+def _show(checkpoint: loadstone.Checkpoint, summary: Summary, everything: bool) -> None:
     tied = checkpoint.tied
     aliases = {alias: first for first, *others in tied for alias in others}
     lines = "├└│" if can_draw() else "|`|"
     say(f"{model_of(checkpoint).label}  ({checkpoint.format})", bold=True)
-    rows = outline(checkpoint, aliases, fold=not everything, lines=lines)
+    remarks = {
+        weight.codes: f"{weight.scheme} {list(weight.shape)}" if weight.shape else weight.scheme
+        for weight in summary.weights.values()
+        if weight.codes in checkpoint and not checkpoint[weight.codes].encoding
+    }
+    rows = outline(checkpoint, aliases, remarks, fold=not everything, lines=lines)
     table(rows, "<<<><", [{}, {"fg": "cyan"}, {}, {"fg": "green"}, {"fg": "yellow"}])
     if tied:
         say()
@@ -87,6 +133,18 @@ def _show(checkpoint: loadstone.Checkpoint, everything: bool) -> None:
     kinds = ", ".join(f"{name} {human_bytes(size)}" for name, size in sizes.most_common())
     say()
     say_wrapped(", ".join(totals) + (f" ({kinds})" if len(sizes) > 1 else ""), indent="")
+    _show_quantization(checkpoint, summary)
+
+
+def _show_quantization(checkpoint: loadstone.Checkpoint, summary: Summary) -> None:
+    counts = Counter(weight.scheme for weight in summary.weights.values())
+    if counts:
+        schemes = ", ".join(f"{name} ({counted(n, 'weight')})" for name, n in counts.most_common())
+        count = _parameters(checkpoint, summary)
+        parameters = "" if count is None else f"; {counted(count, 'parameter')} in all"
+        say_wrapped(f"Quantised: {schemes}{parameters}", indent="")
+    if summary.problem:
+        say_wrapped(f"The true shapes are not known. {summary.problem}", indent="")
 
 
 def _show_values(title: str, values: Mapping[str, Any], everything: bool) -> None:

@@ -28,7 +28,12 @@ class _Branch:
 
 
 def outline(
-    tensors: Mapping[str, Tensor], aliases: Mapping[str, str], *, fold: bool, lines: str
+    tensors: Mapping[str, Tensor],
+    aliases: Mapping[str, str],
+    remarks: Mapping[str, str],
+    *,
+    fold: bool,
+    lines: str,
 ) -> Iterator[Row]:
     """`lines` has the three characters for a branch, the last branch and a line going past."""
     root = _Branch()
@@ -38,7 +43,7 @@ def outline(
         for part in _PART.split(name, _DEEPEST):
             branch = branch.branches.setdefault(part, _Branch())
             branch.nbytes += size
-        remark = "tied" if name in aliases else tensor.encoding or ""
+        remark = "tied" if name in aliases else remarks.get(name) or tensor.encoding or ""
         branch.cells = dtype_of(tensor).name, str(list(tensor.shape)), remark
     _classify(root, {})
     return _rows(root, None, fold, lines)

@@ -9,8 +9,7 @@ from loadstone._dtypes import DType
 from loadstone._engine.computed import Elementwise
 from loadstone._errors import UsageError
 from loadstone._models.model import Model
-from loadstone._models.quantization.guard import descendants, require_whole
-from loadstone._models.quantization.members import find_members, members_of
+from loadstone._models.quantization.signs import may_be_quantized
 from loadstone._tensors.casts import is_wide_float
 from loadstone._tensors.tensor import Tensor, derive, dtype_of, node_of
 
@@ -74,18 +73,26 @@ def keep_groups_whole(before: Model, after: Model) -> set[str]:
     """
     if before.tensors is after.tensors:
         return set()
-    members = members_of(before)
-    spared = members.names() | _counters(before.tensors)
-    made = descendants(before, after) if spared else {}
-    require_whole(members.groups, made, after)
+    spared = never_cast(before)
+    if not spared:
+        return set()
+    from loadstone._models.quantization.guard import descendants, require_whole
+    from loadstone._models.quantization.members import members_of
+
+    made = descendants(before, after)
+    require_whole(members_of(before).groups, made, after)
     return {new for old in spared for new in made.get(old, ())}
 
 
-def never_cast(tensors: Model | Mapping[str, Tensor]) -> Collection[str]:
+def never_cast(source: Model | Mapping[str, Tensor]) -> Collection[str]:
     """The names of the counters, and of the parts of quantised weights."""
-    if isinstance(tensors, Model):
-        return members_of(tensors).names() | _counters(tensors.tensors)
-    return find_members(tensors).names() | _counters(tensors)
+    tensors = source.tensors if isinstance(source, Model) else source
+    if not may_be_quantized(tensors):
+        return _counters(tensors)
+    from loadstone._models.quantization.members import find_members, members_of
+
+    members = members_of(source) if isinstance(source, Model) else find_members(tensors)
+    return members.names() | _counters(tensors)
 
 
 def rule_casts(tensor: Tensor, dtype: DType) -> bool:

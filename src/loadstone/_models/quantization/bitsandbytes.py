@@ -19,10 +19,10 @@ from loadstone._models.quantization.groups import (
     along_rows,
     blocks_in,
     gather,
-    is_narrow,
 )
 from loadstone._models.quantization.nodes import Coding, Dequantized
 from loadstone._models.quantization.settings import Settings
+from loadstone._models.quantization.signs import is_narrow
 
 _STATE = ".quant_state.bitsandbytes__"
 _FOUR_BITS = {

@@ -19,10 +19,10 @@ from loadstone._models.quantization.groups import (
     along_rows,
     blocks_in,
     gather,
-    is_narrow,
 )
 from loadstone._models.quantization.nodes import E2M1, Coding, Dequantized, Rescaled, exponents
 from loadstone._models.quantization.settings import Settings
+from loadstone._models.quantization.signs import is_narrow
 from loadstone._text import quoted
 
 _METHOD = "compressed-tensors"

@@ -16,9 +16,9 @@ from loadstone._models.quantization.groups import (
     along_rows,
     blocks_in,
     gather,
-    is_narrow,
 )
 from loadstone._models.quantization.nodes import E2M1, Coding, Dequantized, exponents
+from loadstone._models.quantization.signs import is_narrow
 from loadstone._tensors.tensor import dtype_of
 
 _SCALE_DTYPES = (*FLOATS, "uint8")

@@ -14,7 +14,7 @@ from loadstone._engine.node import Node
 from loadstone._errors import DamagedError, FormatError
 from loadstone._models.quantization.settings import Settings
 from loadstone._numpy import Array
-from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
 
 Tensors = Mapping[str, Tensor]
@@ -33,14 +33,6 @@ def gather(name: str, start: str, endings: Mapping[str, str], tensors: Tensors) 
     """The group of those members that are there, each named `start` and its role's ending."""
     names = ((role, start + ending) for role, ending in endings.items())
     return Group(name, {role: member for role, member in names if member in tensors})
-
-
-def is_narrow(tensor: Tensor | None) -> bool:
-    """Whether it could hold codes: integers, or floats of a byte or less."""
-    if tensor is None:
-        return False
-    dtype = dtype_of(tensor)
-    return dtype.kind in "iu" or (dtype.kind == "f" and dtype.itemsize == 1)
 
 
 class Decoded(NamedTuple):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from loadstone._errors import LoadstoneError
 from loadstone._models.model import Model
-from loadstone._models.quantization.groups import Group, Tensors, is_narrow
-from loadstone._models.quantization.settings import read_settings
+from loadstone._models.quantization.groups import Group, Tensors
+from loadstone._models.quantization.settings import method_of
+from loadstone._models.quantization.signs import is_narrow, may_be_quantized
 from loadstone._models.quantization.table import ENDINGS, find_groups, scheme_named
 
 # These quantise activations and the attention cache as the model runs. No weight depends on them.
@@ -34,21 +35,18 @@ class Members:
         return self.loose | {name for group in self.groups for name in group.members.values()}
 
 
+_found: WeakKeyDictionary[Model, Members] = WeakKeyDictionary()  # a job asks several times
+
+
 def members_of(model: Model) -> Members:
     """The config is read only if the tensors give cause, and may be missing or broken."""
-    if not any(_is_suspect(name, model.tensors) for name in model.tensors):
-        return Members([], set())
-    try:
-        method = read_settings(model).method
-    except LoadstoneError:
-        method = None
-    return find_members(model.tensors, method, is_part=model.part_of is not None)
-
-
-def _is_suspect(name: str, tensors: Tensors) -> bool:
-    tensor = tensors[name]
-    is_matrix = tensor.ndim > 1
-    return name.endswith(_SUSPECTS) or (is_matrix and (tensor.shape[1] == 1 or is_narrow(tensor)))
+    if model not in _found:
+        members = Members([], set())
+        if may_be_quantized(model.tensors):
+            is_part = model.part_of is not None
+            members = find_members(model.tensors, method_of(model), is_part=is_part)
+        _found[model] = members
+    return _found[model]
 
 
 def find_members(tensors: Tensors, method: str | None = None, *, is_part: bool = False) -> Members:

@@ -12,9 +12,9 @@ from loadstone._models.quantization.groups import (
     Tensors,
     along_rows,
     gather,
-    is_narrow,
 )
 from loadstone._models.quantization.nodes import E2M1, Coding, Dequantized, Rescaled
+from loadstone._models.quantization.signs import is_narrow
 
 _MEMBERS = {"codes": "", "scales": "_scale", "overall_scale": "_scale_2"}
 _NVFP4_BLOCK = 16

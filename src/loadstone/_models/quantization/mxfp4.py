@@ -11,9 +11,9 @@ from loadstone._models.quantization.groups import (
     Tensors,
     along_rows,
     gather,
-    is_narrow,
 )
 from loadstone._models.quantization.nodes import E2M1, Coding, Dequantized, exponents
+from loadstone._models.quantization.signs import is_narrow
 
 _BLOCK, _BLOCK_BYTES = 32, 16
 

@@ -131,7 +131,7 @@ class Dequantized(Computed):
             high_first=coding.high_first,
             **options,
         )
-        if losses.overflowed:
+        if losses.overflowed:  # a value that rounds to zero is what the writer's library gives too
             reader.warn(f"has values that overflow {self.dtype.name} once they are dequantised.")
 
     def _groups(

@@ -10,8 +10,8 @@ from loadstone._models.quantization.groups import (
     Scheme,
     Tensors,
     gather,
-    is_narrow,
 )
+from loadstone._models.quantization.signs import is_narrow
 from loadstone._text import some
 
 # For each scheme, the last part of the name of its codes, then those of the other members.

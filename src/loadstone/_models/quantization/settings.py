@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadstone._errors import DamagedError, FormatError
+from loadstone._errors import DamagedError, FormatError, LoadstoneError
 from loadstone._models.model import Model
 from loadstone._text import quoted
 
@@ -74,6 +74,14 @@ def read_settings(model: Model) -> Settings:
         merged = {**beside.values, **values} if beside.method == method else values
         return Settings(method, merged, model.assets.describe(model.config_name))
     return beside
+
+
+def method_of(model: Model) -> str | None:
+    """The config's method, for work that a broken config must not stop."""
+    try:
+        return read_settings(model).method
+    except LoadstoneError:
+        return None
 
 
 def _entries(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

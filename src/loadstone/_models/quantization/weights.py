@@ -10,9 +10,10 @@ from loadstone._engine import views
 from loadstone._engine.sweep import read_all
 from loadstone._errors import DamagedError, FormatError
 from loadstone._models.model import Model
-from loadstone._models.quantization.groups import Group, Layer, Scheme, is_narrow
+from loadstone._models.quantization.groups import Group, Layer, Scheme
 from loadstone._models.quantization.members import RUNTIME_SCALES
 from loadstone._models.quantization.settings import Settings, read_settings
+from loadstone._models.quantization.signs import is_narrow
 from loadstone._models.quantization.table import SCHEMES, find_groups, scheme_named
 from loadstone._numpy import Array
 from loadstone._tensors.tensor import Tensor, dtype_of, node_of
