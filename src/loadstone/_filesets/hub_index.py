@@ -45,7 +45,7 @@ def parse_index(file: Input) -> dict[str, Any] | None:
     if "weight_map" not in index:
         return None
     places = index["weight_map"]
-    if not isinstance(places, dict) or not all(type(name) is str for name in places.values()):
+    if not isinstance(places, dict) or not set(map(type, places.values())) <= {str}:
         raise file.damaged("its weight_map does not map tensor names to file names")
     return index
 
@@ -75,19 +75,22 @@ def _open_shard(index: Input, name: str) -> Input:
     return shard
 
 
-def _require_all_numbers(file: Input, names: list[str], size: int, stated: Any) -> None:
+def _require_all_numbers(
+    file: Input, names: list[str], tensors: dict[str, Tensor], stated: Any
+) -> None:
     """An index that has lost a whole shard's entries still states the old total."""
-    numbered = [shard for shard in map(parse_shard, names) if shard]
-    if numbered and type(stated) is int and size < stated:
-        whole, _, total = numbered[0]
-        if missing := missing_shards((shard.number for shard in numbered), total):
-            if len(numbered) == len(names) and all(shard.total == total for shard in numbered):
-                raise MissingPartError(
-                    file.label,
-                    f"it lists nothing in {quoted(shard_name(whole, missing[0], total))}, and its "
-                    f"tensors take {size:,} of the {stated:,} bytes that it states. Download it "
-                    "again or, if that is meant, correct its total_size.",
-                )
+    shards = [shard for shard in map(parse_shard, names) if shard]
+    if type(stated) is not int or len(shards) < len(names) or len({s.total for s in shards}) != 1:
+        return
+    whole, _, total = shards[0]
+    missing = missing_shards((shard.number for shard in shards), total)
+    if missing and (size := sum(tensor.nbytes for tensor in tensors.values())) < stated:
+        raise MissingPartError(
+            file.label,
+            f"it lists nothing in {quoted(shard_name(whole, missing[0], total))}, and its tensors "
+            f"take {size:,} of the {stated:,} bytes that it states. Download it again or, if that "
+            "is meant, correct its total_size.",
+        )
 
 
 def read(file: Input) -> Contents | None:
@@ -106,7 +109,8 @@ def read(file: Input) -> Contents | None:
             elif name not in places:
                 unlisted[name] = None
         metadata = {**contents.metadata, **metadata}
-    if absent := [name for name in places if name not in tensors]:
+    if len(tensors) < len(places):
+        absent = [name for name in places if name not in tensors]
         raise DamagedError(
             file.label,
             f"it puts {some(absent, 3)} in {quoted(places[absent[0]])}, where there is no such "
@@ -115,8 +119,7 @@ def read(file: Input) -> Contents | None:
     if unlisted:
         warn(f"{file.label}: the index does not list {some(unlisted)}, so they are left out.")
     own = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    _require_all_numbers(file, list(shards), size, own.get("total_size"))
+    _require_all_numbers(file, list(shards), tensors, own.get("total_size"))
     text = own.get(entry.KEY)
     tree = tensors if text is None else entry.tree_of(entry.parse(text, file), tensors, file)
     records = [record for contents in shards.values() for record in contents.records]

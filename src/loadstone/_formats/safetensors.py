@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from json.encoder import encode_basestring as _quote
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,13 +13,13 @@ from loadstone._dtypes import DTYPES, UINT8, DType
 from loadstone._engine.node import Node, Unreadable
 from loadstone._engine.stored import Stored
 from loadstone._engine.views import pack_nibbles, unpack_nibbles
-from loadstone._errors import FormatError, MismatchError
+from loadstone._errors import DamagedError, FormatError, MismatchError
 from loadstone._formats import entry
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Document, Layout, Placement, Writer
 from loadstone._storage.base import Source, Window
 from loadstone._storage.checksums import CRC32, Checksum
-from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
 from loadstone._trees.contents import Contents
 
@@ -62,21 +63,55 @@ def read(file: Input) -> Contents | None:
     if not isinstance(metadata, dict | None):
         raise file.damaged("its metadata is not a table of names and values")
     metadata = metadata or {}
-    items = {name: parse_item(file, name, fields) for name, fields in header.items()}
-    _check_ranges(file, items, 8 + size)
     fields = entry.parse(metadata.pop(entry.KEY), file) if entry.KEY in metadata else {}
+    tensors = None
+    if "checksums" not in fields and "seal" not in fields:
+        tensors = _usual_tensors(file, header, 8 + size)
+    if tensors is None:
+        tensors = _any_tensors(file, header, fields, 8 + size)
+    for alias in _aliases(metadata, tensors):
+        fields.setdefault("ties", {})[alias] = metadata.pop(alias)
+    return Contents("safetensors", entry.tree_of(fields, tensors, file), metadata)
+
+
+def _usual_tensors(file: Input, header: dict[str, Any], start: int) -> dict[str, Tensor] | None:
+    """Quickly, if all are of plain dtypes and listed in the order of their bytes; or else None."""
+    kinds: dict[tuple[Any, ...], tuple[DType, tuple[int, ...], int]] = {}
+    tensors, source, reached = {}, file.source, 0
+    try:
+        for name, fields in header.items():
+            key = fields["dtype"], *fields["shape"]
+            kind = kinds.get(key)
+            if kind is None or type(fields["shape"]) is not list:
+                item = parse_item(file, name, fields)
+                if item.code in _PACKED_BITS:
+                    return None
+                kind = kinds[key] = _DTYPES[item.code], item.shape, item.end - item.begin
+            dtype, shape, size = kind
+            if fields["data_offsets"] != [reached, reached + size]:
+                return None
+            tensors[name] = Tensor(Stored(source, start + reached, dtype, shape))
+            reached += size
+    except (KeyError, TypeError, DamagedError):  # the careful way says what is wrong
+        return None
+    return tensors
+
+
+def _any_tensors(
+    file: Input, header: dict[str, Any], fields: entry.Fields, start: int
+) -> dict[str, Tensor]:
+    items = {name: parse_item(file, name, fields) for name, fields in header.items()}
+    _check_ranges(file, items, start)
     checksums = checksums_of(file, fields, items)
     tensors = {}
     for name, item in items.items():
         source: Source = file.source
-        start = 8 + size + item.begin
+        offset = start + item.begin
         if name in checksums:
-            source, start = Window(source, start, item.end - item.begin, name, checksums[name]), 0
+            source, offset = Window(source, offset, item.end - item.begin, name, checksums[name]), 0
         packed = item.code not in _DTYPES or item.code in _PACKED_BITS
-        tensors[name] = Tensor(_node(source, start, item), item.code if packed else None)
-    for alias in _aliases(metadata, tensors):
-        fields.setdefault("ties", {})[alias] = metadata.pop(alias)
-    return Contents("safetensors", entry.tree_of(fields, tensors, file), metadata)
+        tensors[name] = Tensor(_node(source, offset, item), item.code if packed else None)
+    return tensors
 
 
 def _aliases(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> list[str]:
@@ -174,49 +209,64 @@ class _Writer(Writer):
         return None
 
     def plan(self, document: Document) -> Layout:
-        stored = document.stored
-        items: dict[str, _Item] = {}
-        nodes, size = [], 0
-        # Code points sort as their UTF-8 bytes do.
-        for name in sorted(stored, key=lambda name: (_RANKS[dtype_of(stored[name])], name)):
-            node = node_of(stored[name])
-            code, shape = _CODES[node.dtype], node.shape
-            nodes.append(pack_nibbles(node) if code == "F4" else node)
-            items[name] = _Item(code, shape, size, size + nodes[-1].nbytes)
-            size = items[name].end
+        nodes = {name: node_of(tensor) for name, tensor in document.stored.items()}
+        if METADATA in nodes:
+            raise MismatchError(f"safetensors reserves the name '{METADATA}'. Rename that tensor.")
+        names = sorted(nodes)  # code points sort as their UTF-8 bytes do
+        if len({node.dtype for node in nodes.values()}) > 1:
+            names.sort(key=lambda name: _RANKS[nodes[name].dtype])
+        listing, data, begins = _list_tensors(names, nodes)
         described = entry.describe(document)
 
         def frame(crcs: Sequence[int]) -> list[tuple[int, bytes]]:
             fields = described
             if document.checksums:  # of fixed width, so the header's length is known beforehand
-                sums = {name: f"{crc:08x}" for name, crc in zip(items, crcs, strict=True)}
+                sums = {name: f"{crc:08x}" for name, crc in zip(names, crcs, strict=True)}
                 fields = {**fields, "checksums": sums}
+                items = {
+                    n: _Item(_CODES[node.dtype], node.shape, 0, 0) for n, node in nodes.items()
+                }
                 fields["seal"] = seal_of(fields, items)
-            return [(0, _header(items, document.metadata, fields))]
+            return [(0, _header(listing, document.metadata, fields))]
 
-        blank = frame([0] * len(items))
+        blank = frame([0] * len(names))
         start = len(blank[0][1])
-        placements = [
-            Placement(start + item.begin, name, node)
-            for (name, item), node in zip(items.items(), nodes, strict=True)
-        ]
+        offsets = [start + begin for begin in begins]
+        placements = list(map(Placement._make, zip(offsets, names, data, strict=False)))
         if document.checksums:
-            return Layout(start + size, placements, frame, CRC32)
-        return Layout(start + size, placements, lambda _: blank)
+            return Layout(offsets[-1], placements, frame, CRC32)
+        return Layout(offsets[-1], placements, lambda _: blank)
 
 
-def _header(
-    items: dict[str, _Item], metadata: dict[str, str] | None, fields: entry.Fields
-) -> bytes:
-    if METADATA in items:
-        raise MismatchError(f"safetensors reserves the name '{METADATA}'. Rename that tensor.")
+def _list_tensors(names: list[str], nodes: dict[str, Node]) -> tuple[str, list[Node], list[int]]:
+    """Their entries in the header, what is written for each, and where each begins or all end."""
+    kinds: dict[tuple[DType, tuple[int, ...]], tuple[str, int]] = {}
+    entries, data, begins, end = [], [], [0], 0
+    for name in names:
+        node = nodes[name]
+        key = node.dtype, node.shape
+        if _CODES[node.dtype] == "F4":
+            node = pack_nibbles(node)
+        if key not in kinds:
+            sizes = ",".join(map(str, key[1]))
+            kinds[key] = f'"dtype":"{_CODES[key[0]]}","shape":[{sizes}]', node.nbytes
+        kind, size = kinds[key]
+        entries.append(f'{_quote(name)}:{{{kind},"data_offsets":[{end},{end + size}]}}')
+        end += size
+        data.append(node)
+        begins.append(end)
+    return ",".join(entries), data, begins
+
+
+def _header(listing: str, metadata: dict[str, str] | None, fields: entry.Fields) -> bytes:
     if fields:
         metadata = {**(metadata or {}), entry.KEY: entry.render(fields)}
-    header: dict[str, Any] = {} if metadata is None else {METADATA: dict(sorted(metadata.items()))}
-    for name, (code, shape, begin, end) in items.items():
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": (begin, end)}
+    parts = [listing] if listing else []
+    if metadata is not None:
+        values = json.dumps(metadata, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
+        parts.insert(0, f'"{METADATA}":{values}')
     try:
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        text = f"{{{','.join(parts)}}}".encode()
     except UnicodeEncodeError as error:
         near = error.object[max(0, error.start - 30) : error.end + 30]
         raise MismatchError(f"a name is not valid Unicode, near {near!r}. Rename it.") from error

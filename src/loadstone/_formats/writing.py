@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,14 +29,21 @@ class Document:
 
     @property
     def stored(self) -> dict[str, Tensor]:
+        if not self.ties:
+            return self.tensors
         return {name: tensor for name, tensor in self.tensors.items() if name not in self.ties}
 
     @property
     def is_flat(self) -> bool:
         """Whether the names alone give the tree back."""
-        return isinstance(self.tree, dict) and all(
-            type(key) is str and isinstance(value, Tensor) for key, value in self.tree.items()
-        )
+        return is_flat(self.tree, self.tensors)
+
+
+def is_flat(tree: Any, tensors: dict[str, Tensor]) -> bool:
+    """Whether a tree is nothing but these tensors, each under its name."""
+    if not isinstance(tree, dict) or len(tree) != len(tensors):
+        return False
+    return all(map(operator.is_, tree.values(), tensors.values())) and list(tree) == list(tensors)
 
 
 class Placement(NamedTuple):

@@ -79,7 +79,8 @@ def _model(found: Assembled, listing: Listing, roots: list[Root]) -> Model:
     files = _entries(folder.folder, listing.roots) if folder else []
     origin = Origin(found.label, limits, roots, tuple(listing.usage.imports), files)
     tensors = name_tensors(contents.tree, limits, found.label)
-    _check_overlap(tensors, replace(origin, roots=listing.roots))
+    if contents.format != "safetensors":  # whose reader allows no overlap
+        _check_overlap(tensors, replace(origin, roots=listing.roots))
     model = Model(
         format=contents.format,
         tree=contents.tree,

@@ -57,7 +57,7 @@ def head_and_embedding(names: Sequence[str], config: Mapping[str, Any]) -> tuple
     """The two weights that the config says are one, if both are there."""
     if not says_tied(config) or config.get("model_type") in (None, *_SCALED_IF_TIED):
         return None
-    weights = [name for name in names if "embed" in name or "head" in name or "layer" not in name]
+    weights = [name for name in names if "layers." not in name]
     heads = [name for name in weights if _HEAD.search(name) and name.endswith("weight")]
     embeddings = list(filter(_SHARED.search, weights)) or list(filter(_EMBEDDING.search, weights))
     return (heads[0], embeddings[0]) if len(heads) == len(embeddings) == 1 else None

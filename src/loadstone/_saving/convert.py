@@ -6,6 +6,7 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from loadstone._collector import no_collections
 from loadstone._dtypes import as_dtype
 from loadstone._errors import UsageError
 from loadstone._models.model import Model
@@ -103,13 +104,14 @@ def convert(
     )
 
     with contextlib.ExitStack() as files:
-        stored = files.enter_context(contextlib.closing(open_model(source)))
-        whole = effective_weights(stored, dequantize=dequantize, lora=lora)
-        files.callback(whole.close)
-        model = transform(whole)
-        if like is not None:
-            model = require_like(model, like)
-        report = planner.add(model)
+        with no_collections():
+            stored = files.enter_context(contextlib.closing(open_model(source)))
+            whole = effective_weights(stored, dequantize=dequantize, lora=lora)
+            files.callback(whole.close)
+            model = transform(whole)
+            if like is not None:
+                model = require_like(model, like)
+            report = planner.add(model)
         if not overwrite and not dry_run:
             planner.plan.require_new()
         if not dry_run:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,14 +11,14 @@ from loadstone._dtypes import FLOAT32
 from loadstone._engine.sweep import require_readable
 from loadstone._errors import MismatchError, UsageError
 from loadstone._formats import entry
-from loadstone._formats.writing import Document, Writer
+from loadstone._formats.writing import Document, Writer, is_flat
 from loadstone._models.model import Model
 from loadstone._models.ties import stored_name
 from loadstone._tensors.casts import is_wide_float
 from loadstone._tensors.tensor import Tensor, bare, dtype_of, node_of
 from loadstone._text import some
 from loadstone._trees.naming import name_tensors
-from loadstone._trees.plain import FLATTENED, Notes, Simplifier
+from loadstone._trees.plain import FLATTENED, Notes, Simplifier, is_versions
 from loadstone._trees.rebuild import rebuild
 from loadstone._trees.ties import tied_names
 
@@ -45,15 +47,26 @@ def make_document(
                 f"metadata maps text to text, under any name but '{entry.KEY}', and {key!r} does "
                 "not. Convert it with str(), or put it in the tree."
             )
-    limits = model.limits
-    wanted = model.tensors
-    tree = _plain_tree(model, writer, notes)
-    tree = rebuild(tree, lambda tensor: bare(change(tensor) if change else tensor))
-    tensors = name_tensors(tree, limits)
-    require_readable([(name, node_of(tensor)) for name, tensor in tensors.items()])
-    _require_writable(tensors, wanted, writer)
+    if change is None and _is_ready(model):
+        tree, tensors = model.tree, model.tensors
+    else:
+        tree = _plain_tree(model, writer, notes)
+        tree = rebuild(tree, lambda tensor: bare(change(tensor) if change else tensor))
+        tensors = name_tensors(tree, model.limits)
+    nodes = list(map(node_of, tensors.values()))
+    require_readable([(n, node) for n, node in zip(tensors, nodes, strict=True) if node.problem()])
+    if any(itertools.starmap(writer.refuses, {(node.dtype, node.shape) for node in nodes})):
+        raise _refusal(tensors, writer)
     ties = _ties(tensors, is_remade, notes) if tied == "once" else {}
     return Document(tree, tensors, ties, None if metadata is None else dict(metadata), checksums)
+
+
+def _is_ready(model: Model) -> bool:
+    """Whether it is a flat dict, as the largest models are, which needs no copy."""
+    tree = model.tree
+    if type(tree) is OrderedDict and not is_versions(getattr(tree, "_metadata", {})):
+        return False
+    return type(tree) in (dict, OrderedDict) and is_flat(tree, model.tensors)
 
 
 def _ties(
@@ -70,11 +83,7 @@ def _ties(
     return ties
 
 
-def _plain_tree(
-    model: Model,
-    writer: Writer,
-    notes: Notes,
-) -> Any:
+def _plain_tree(model: Model, writer: Writer, notes: Notes) -> Any:
     """As much of the structure as the writer takes, in a tree whose naming gives the same names."""
     wanted = model.tensors
     if writer.nests:
@@ -93,23 +102,18 @@ def _plain_tree(
     return wanted
 
 
-def _require_writable(
-    tensors: Mapping[str, Tensor], originals: Mapping[str, Tensor], writer: Writer
-) -> None:
-    """`originals` are the tensors before any cast, which tell what another cast could do."""
+def _refusal(tensors: Mapping[str, Tensor], writer: Writer) -> MismatchError:
     refused: dict[str, list[str]] = {}
     casts: set[bool] = set()
     for name, tensor in tensors.items():
         if what := writer.refuses(dtype_of(tensor), tensor.shape):
             refused.setdefault(what, []).append(name)
-            is_castable = is_wide_float(dtype_of(originals[name]))
+            is_castable = is_wide_float(dtype_of(tensor))
             casts.add(is_castable and not writer.refuses(FLOAT32, tensor.shape))
-    if not refused:
-        return
     listed = "; ".join(f"{what} ({some(names)})" for what, names in refused.items())
     remedy = "Cast with --dtype float32" if True in casts else "Leave them out with --exclude"
     if len(casts) > 1:
         remedy += " and leave out with --exclude those that are not floats of 16 bits or more"
-    raise MismatchError(
+    return MismatchError(
         f"the {writer.format} format cannot hold {listed}. {remedy}, or write another format."
     )

@@ -11,6 +11,7 @@ from loadstone._errors import UsageError
 from loadstone._filesets import hub_index
 from loadstone._filesets.hub_names import INDEX, shard_name
 from loadstone._formats.writing import Document, Layout, Part
+from loadstone._lazy import cached_property
 from loadstone._progress import Advance, progress_bar
 from loadstone._saving.stream import write_file
 from loadstone._saving.superseded import rest_of_set, spare_names
@@ -38,8 +39,9 @@ class Plan:
         self.outdated: list[str] = []
         """The target's other files that loaders would prefer to these, or mix with them."""
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
+        """Of the tensors. Ask only when every part has been added."""
         return sum(p.node.nbytes for layout in self.layouts.values() for p in layout.placements)
 
     def add_parts(self, name: str, parts: dict[str, Part]) -> None:

@@ -20,7 +20,7 @@ from loadstone._saving.plan import Plan
 from loadstone._saving.report import WriteReport
 from loadstone._saving.targets import GGUF, Target
 from loadstone._storage.folders import Folder
-from loadstone._tensors.tensor import dtype_of
+from loadstone._tensors.tensor import Tensor, dtype_of
 from loadstone._text import quoted, some
 from loadstone._transforms.true_config import readable_config, with_true_config
 from loadstone._trees.plain import Notes
@@ -237,7 +237,10 @@ class Planner:
 
     def _report(self, model: Model) -> WriteReport:
         plan, history, documents = self.plan, model.history, self.documents.items()
-        stored = {p + name: t for p, document in documents for name, t in document.stored.items()}
+        stored: dict[str, Tensor] = {}
+        for prefix, document in documents:
+            own = document.stored
+            stored |= {prefix + name: tensor for name, tensor in own.items()} if prefix else own
         return WriteReport(
             target=self.target.label,
             format=next(iter(plan.parts.values())).writer.format,

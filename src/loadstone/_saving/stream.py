@@ -14,6 +14,7 @@ from loadstone._engine.sweep import sweep
 from loadstone._formats.writing import Layout
 from loadstone._numpy import np
 from loadstone._progress import Advance
+from loadstone._saving.small_tensors import SmallTensors
 from loadstone._storage.checksums import Runs
 from loadstone._storage.descriptors import Descriptor
 from loadstone._storage.file import File
@@ -32,7 +33,19 @@ def write_file(
     sums = [Runs(crc) for _ in placements] if crc else []
     lock, turn = threading.Lock(), threading.Lock()
 
-    def visit(index: int, box: Box, reader: Reader) -> None:
+    small = SmallTensors(placements)
+
+    def write_small(offset: int, data: memoryview) -> None:
+        file.write(offset, data)
+        if advance:
+            advance(len(data))
+
+    def sum_small(index: int, data: memoryview) -> None:
+        assert crc
+        sums[index].add(0, len(data), crc.update(data, 0))
+
+    def visit(place: int, box: Box, reader: Reader) -> None:
+        index = small.others[place]
         offset, _, node = placements[index]
         values = node.take(box, reader)
         if not values.flags.c_contiguous or sys.byteorder == "big":
@@ -60,7 +73,9 @@ def write_file(
         os.ftruncate(file.number, layout.size)
         if not sparse:
             file.reserve(layout.size)
-        sweep([(name, node) for _, name, node in placements], visit, advance=advance, writing=True)
+        small.copy(write_small, sum_small if crc else None)
+        others = [placements[index][1:] for index in small.others]
+        sweep(others, visit, advance=advance, writing=True)
         for offset, data in layout.frame(_finish_sums(path, layout, sums)):
             file.write(offset, memoryview(data))
         os.fsync(file.number)

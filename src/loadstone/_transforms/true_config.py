@@ -52,7 +52,10 @@ def _set_dtype(config: dict[str, Any], model: Model) -> str | None:
     """Returns the new dtype, if any entry had to change."""
     entries = [(level, key) for level in _levels(config) for key in _DTYPE_KEYS if key in level]
     entries = [(level, key) for level, key in entries if level[key] in _FLOATS]
-    counts = _values_by_dtype(model) if entries else None
+    present = {dtype.name for dtype in set(map(dtype_of, model.tensors.values()))}
+    if all(present.intersection(_FLOATS) <= {level[key]} for level, key in entries):
+        return None
+    counts = _values_by_dtype(model)
     if not counts:
         return None
     ((main, _),) = counts.most_common(1)

@@ -17,4 +17,7 @@ def same_tensors(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 
 def tied_names(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     """The groups of several names."""
+    hashes = {hash(node_of(tensor).identity()) for tensor in tensors.values()}
+    if len(hashes) == len(tensors):  # the usual case, in a fraction of the time and memory
+        return []
     return [names for names in same_tensors(tensors) if len(names) > 1]
