@@ -28,13 +28,16 @@ def opened(tmp_path, **tensors):
 
 
 def every_pattern(name):
-    """All values of a narrow dtype. For float32, all its high halves, each with ties below."""
+    """All values of a narrow dtype. For float32, all its high halves, each with ties below.
+
+    A long run of ordinary values follows, because those take a shorter path.
+    """
     dtype = getattr(torch, name)
     if dtype.itemsize == 1:
-        return torch.arange(256, dtype=torch.uint8).view(dtype)
+        ordinary = torch.cat([torch.arange(0x78), torch.arange(0x80, 0xF8)]).repeat(300)
+        return torch.cat([torch.arange(256), ordinary]).to(torch.uint8).view(dtype)
     patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)
     if dtype.itemsize == 2:
-        # The repeats make whole steps of ordinary values, which take a shorter path.
         return torch.cat([patterns, torch.arange(1 << 14).repeat(4)]).short().view(dtype)
     tails = torch.tensor([0, 1, 0x1000, 0x8000], dtype=torch.int32)
     return (patterns[:, None] << 16 | tails).reshape(-1).view(dtype)

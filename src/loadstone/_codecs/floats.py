@@ -89,7 +89,7 @@ def cast_into(out: Typed, values: Typed) -> Losses:
 
 
 class _CastTable(NamedTuple):
-    """Every result of a cast from a 16-bit float. The bounds are bit patterns without a sign."""
+    """Every result of a cast from a narrow float. The bounds are bit patterns without a sign."""
 
     results: Array
     least_kept: int
@@ -97,8 +97,8 @@ class _CastTable(NamedTuple):
 
     def cast(self, out: Array, values: Array) -> Losses | None:
         """None, and nothing done, if a value is too large or not finite."""
-        patterns = values.view(np.uint16)
-        sizes = patterns & 0x7FFF
+        patterns = values.view(f"u{values.itemsize}")
+        sizes = patterns & len(self.results) // 2 - 1
         if sizes.max() >= self.least_overflowing:
             return None
         np.take(self.results, patterns, out=out, mode="wrap")
@@ -109,13 +109,14 @@ class _CastTable(NamedTuple):
 @cache
 def _cast_table(old: DType, new: DType) -> _CastTable | None:
     """Only for the casts where NumPy looks results up faster than it works them out."""
-    if old not in (FLOAT16, BFLOAT16) or new.kind != "f":
+    if old.name not in ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2") or new.kind != "f":
         return None
     if old is BFLOAT16 and new.itemsize > 2:  # a shift
         return None
-    results = Typed.empty(1 << 16, new)
+    patterns = np.arange(256**old.itemsize, dtype=f"u{old.itemsize}")
+    results = Typed.empty(patterns.size, new)
     with np.errstate(all="ignore"):
-        values = widen(np.arange(1 << 16, dtype=np.uint16).view(old.carrier), old)
+        values = widen(patterns.view(old.carrier), old)
         narrow(results, values)
         rounded = widen(*results)
         unfit = _too_large(values, rounded, new) | ~np.isfinite(values)
@@ -219,6 +220,8 @@ def _too_large(before: Array, after: Array, dtype: DType) -> Array:
 
 
 def _losses(before: Array, result: Typed) -> Losses:
+    if result.dtype.itemsize >= max(before.itemsize, 4):  # the range does not shrink
+        return Losses(nonzero=int(np.count_nonzero(before != 0)))
     after = widen(*result)
     too_large = _too_large(before, after, result.dtype)
     nonzero = before != 0
