@@ -81,7 +81,7 @@ def matcher(globs: list[str]) -> Callable[[str], bool]:
     pattern = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
     literal = set(globs)
     # A name with no wildcard also stands for all that is under it.
-    plain = [glob.rstrip("./") for glob in globs if not re.search(r"[*?]", glob)]
+    plain = [glob.rstrip("./") for glob in globs if not re.search(r"[*?[]", glob)]
     starts = tuple(glob + separator for glob in plain for separator in "./")
     return lambda name: name in literal or name.startswith(starts) or bool(pattern.match(name))
 
