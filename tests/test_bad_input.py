@@ -40,7 +40,7 @@ def item(begin, end, dtype="U8", shape=None):
         ),
         (b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>", "web page"),
         (b"Entry not found, or access is denied", "text file"),
-        (gzip.compress(WHOLE["zip"]), "gzip"),
+        (gzip.compress(WHOLE["zip"])[:-20], "cut short"),
         (bytes(5000), "zeros"),
         (WHOLE["zip"][:-200], "cut short"),
         (WHOLE["legacy"][:-1], f"ends at byte {len(WHOLE['legacy']):,}.*cut short"),

@@ -170,9 +170,9 @@ def test_other_members_of_an_archive():
     assert loadstone.load(npz()) == {}
 
 
-def test_a_second_array_in_the_file_is_mentioned():
-    with pytest.warns(UserWarning, match="follow the first array"):
-        assert_same(loadstone.load(npy(np.ones(2)) + npy(np.zeros(2))), np.ones(2))
+def test_bytes_after_the_array_are_mentioned():
+    with pytest.warns(UserWarning, match="4 bytes follow"):
+        assert_same(loadstone.load(npy(np.ones(2)) + b"junk"), np.ones(2))
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -173,7 +173,7 @@ UNFOLLOWED = {
     "cut zip": torch_bytes(STATE)[:-200],
     "trailing bytes": HARMLESS + b"\xff\xfe",
     "repeated record": zipped(("a/data.pkl", CALL), ("a/data.pkl", HARMLESS)),
-    "zip of a checkpoint": zipped(("model.pt", torch_bytes(Call()))),
+    "zip of a cut checkpoint": zipped(("model.pt", torch_bytes(STATE)[:-200])),
     "unknown compression": zipped(("a/data.pkl", CALL), method=zipfile.ZIP_BZIP2),
     "repeated table": tarred(("pickle", HARMLESS), ("storages", CALL)),
     "stopped inside its frame": b"\x80\x04\x95" + struct.pack("<Q", 4) + b"N.N.",

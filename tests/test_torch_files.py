@@ -249,12 +249,6 @@ def test_numpy_scalars_keep_their_values(protocol):
     assert list(map(type, loaded[:4])) == list(map(type, numbers))
 
 
-def test_a_second_save_into_one_file_is_not_passed_over_in_silence():
-    data = torch_bytes(torch.ones(2), _use_new_zipfile_serialization=False)
-    with pytest.warns(UserWarning, match="second checkpoint"):
-        loadstone.open(data + data)
-
-
 def test_an_unzipped_checkpoint_is_named_as_one(tmp_path):
     zipfile.ZipFile(io.BytesIO(torch_bytes({"w": torch.ones(2)}))).extractall(tmp_path)
     with pytest.raises(loadstone.FormatError, match="was unzipped"):

@@ -10,14 +10,23 @@ from loadstone._errors import GET_AGAIN, DamagedError, LimitError
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Caps on the time and memory that a file can cost. Raise them for a file that you trust."""
+    """Caps on the time and memory that a file can cost. Raise them for a file that you trust.
+
+    Each attribute is a keyword argument. A file past one raises `LimitError`, which names it.
+
+    Example:
+        >>> loadstone.open("last.ckpt", limits=loadstone.Limits(opcodes=10**8))
+    """
 
     header_bytes: int = 100_000_000
     """The size of a header, an index or an archive's directory, as in safetensors itself."""
     pickle_bytes: int = 256 << 20
     """The part of a pickle held in memory. Array data stays in the file and does not count."""
     opcodes: int = 18_000_000
-    """Pickle instructions and protobuf fields, weighted by cost: a tensor takes about 65."""
+    """Pickle instructions and protobuf fields, weighted by cost: a tensor takes about 65.
+
+    Tensors with data of their own in the file extend this limit, up to four times.
+    """
     depth: int = 200
     """Containers nested in one another."""
     names: int = 5_000_000
@@ -43,6 +52,12 @@ class Limits:
 
 DEFAULT_LIMITS = Limits()
 
+_OPCODES_PER_BYTE = 2
+_MOST_PER_TENSOR = 512  # what the dearest spelling of one costs: a storage under pickle.dump
+_MOST_TIMES_LIMIT = 4
+_MOST_ELEMENTS = 1 << 58  # times the widest dtype, still a signed 64-bit number of bytes
+_MOST_AXES = 64  # NumPy's own limit
+
 
 class LimitUsage:
     """What one checkpoint has used of its limits, over all its files and pickles."""
@@ -50,6 +65,10 @@ class LimitUsage:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.opcodes = self.pickle_bytes = self._expanded = 0
+        self.opaque_bytes = 0
+        """The bytes in its pickles that are neither an array's data nor a checkpoint."""
+        self.most_opcodes = limits.opcodes
+        """The limit, and what the checkpoint's data has earned on top of it."""
         self.imports: dict[tuple[str, str], None] = {}
         """The module and name of every global that its pickles mention."""
 
@@ -62,8 +81,17 @@ class LimitUsage:
     def charge(self, opcodes: int, file: str, what: str) -> None:
         """Count work against the limit on opcodes. `what` says what there is too much of."""
         self.opcodes += opcodes
-        if self.opcodes > self.limits.opcodes:
+        if self.opcodes > self.most_opcodes:
             raise self.limits._exceeded("opcodes", file, what)
+
+    def earn(self, size: int) -> None:
+        """Let a tensor with `size` bytes of its own in the file pay for its description.
+
+        The limits are for what a file costs beyond its size, not for files that are merely large.
+        """
+        if size > 0 and self.most_opcodes < _MOST_TIMES_LIMIT * self.limits.opcodes:
+            earned = _OPCODES_PER_BYTE * size
+            self.most_opcodes += earned if earned < _MOST_PER_TENSOR else _MOST_PER_TENSOR
 
     def shape(self, sizes: Any, file: str, what: str = "a tensor") -> tuple[int, ...]:
         """A shape from a file, once it is known to be one that an array can have."""
@@ -72,13 +100,18 @@ class LimitUsage:
                 raise self.limits._exceeded("rank", file, f"{what} has {len(sizes):,} axes")
             count = 1
             for size in sizes:
-                if type(size) is not int or not 0 <= size < 1 << 58:
+                if type(size) is not int or not 0 <= size < _MOST_ELEMENTS:
                     break
                 count *= size or 1
             else:
-                if count < 1 << 58 and len(sizes) <= 64:
+                if count < _MOST_ELEMENTS and len(sizes) <= _MOST_AXES:
                     return tuple(sizes)
         raise DamagedError(file, f"{what} has an impossible shape. {GET_AGAIN}")
+
+    def most_expanded(self, stored: int) -> int:
+        """The largest size that `expand` would still let so many stored bytes become."""
+        limits = self.limits
+        return max(stored * limits.expansion_ratio, limits.expansion_bytes - self._expanded)
 
     def expand(self, stored: int, size: int, file: str, what: str) -> LimitError | None:
         """Count data that grows from `stored` bytes to `size`; an error if it may not."""

@@ -8,7 +8,7 @@ from loadstone._filesets import components, hub_folder, hub_index, hub_names, hu
 from loadstone._filesets.dcp import ranks
 from loadstone._filesets.listing import Assembled, Listing
 from loadstone._filesets.table import file_sets
-from loadstone._formats import impostors, table
+from loadstone._formats import table
 from loadstone._formats.reading import Input
 from loadstone._trees.contents import Contents
 
@@ -34,9 +34,7 @@ def assemble_file(listing: Listing, file: Input) -> Assembled:
     if contents is None:
         from loadstone._filesets import archives
 
-        if folder := archives.unpack(file):
-            return _assemble_folder(listing.at(folder))
-        raise impostors.explain(file)
+        return archives.assemble(listing, file, _assemble_folder)
     if contents.format == "pickle":
         from loadstone._filesets.dcp.metadata import from_metadata
 

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import zlib
 
 from loadstone._errors import CUT_SHORT, DamagedError, FormatError, LoadstoneError
 from loadstone._formats.reading import Input, decode_text
-from loadstone._storage.folders import Folder
 from loadstone._text import some
 
 _LFS = "version https://git-lfs"
+_OCDBT = b"\x0c\xdb\x3a\x2a"
 _PACKED = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "Zstandard",
     b"7z\xbc\xaf": "7-Zip",
     b"Rar!": "RAR",
-    b"\x04\x22\x4d\x18": "LZ4",
 }
 
 OPEN_THE_SOURCE = "Open the checkpoint that it was made from."
@@ -27,12 +20,8 @@ PADDLE_EXPORT = (
     "a Paddle inference export",
     "Load it with paddle.jit.load, and save its state_dict() with paddle.save.",
 )
-_ORBAX = (
-    "an Orbax checkpoint",
-    "Restore it with orbax.checkpoint, and write the tree with loadstone.save.",
-)
 _JOBLIB = (
-    "a joblib dump",
+    "a compressed dump of joblib before 0.10",
     "If you trust it, load it with joblib.load, and write the result with loadstone.save.",
 )
 _GRAPH = ("a TensorFlow GraphDef (a frozen graph)", OPEN_THE_SOURCE)
@@ -57,7 +46,6 @@ _SIGNATURES = {
         "a MATLAB file",
         "Load it with scipy.io.loadmat, and write the result with loadstone.save.",
     ),
-    rb"\x0c\xdb\x3a\x2a": _ORBAX,
     rb"ZF0x": _JOBLIB,
     rb"\0{16}.\0\0\0\x08.\x10": PADDLE_EXPORT,
     rb"\n" + _LENGTH + rb"\x08\0\x10\xff{9}\x01": PADDLE_EXPORT,
@@ -80,24 +68,19 @@ _RECORDS = {
 # Formats with no signature. The name is asked only once no reader has taken the content.
 _SUFFIXES = {
     **dict.fromkeys((".pdmodel", ".pdiparams"), PADDLE_EXPORT),
-    ".joblib": _JOBLIB,
     ".caffemodel": ("a Caffe model", "Convert it to ONNX, and open that."),
     ".mlmodel": ("a Core ML model", OPEN_THE_SOURCE),
     ".weights": ("a Darknet weights file", "Convert it to ONNX with its .cfg file, and open that."),
 }
-_ORBAX_FILES = {
-    "_CHECKPOINT_METADATA",
-    "_METADATA",
-    "_sharding",
-    "manifest.ocdbt",
-    "ocdbt.process_0",
-}
-_MOST_SUBFOLDERS = 8  # each is a request where the folder is remote
 
 
 def explain(file: Input) -> LoadstoneError:
+    if file.unpacked:
+        return explain(file.unpacked)
     if not file.head:
         return DamagedError(file.label, "the file is empty. Download or copy it again.")
+    if file.head.startswith(_OCDBT):
+        return FormatError(file.label, "this is one file of an Orbax checkpoint. Open its folder.")
     if known := _unsupported(file):
         return refusal(file.label, *known)
     if cause := _text(file) or _container(file):
@@ -118,21 +101,6 @@ def explain(file: Input) -> LoadstoneError:
     )
 
 
-def explain_folder(folder: Folder, names: list[str]) -> LoadstoneError | None:
-    """What a folder with no checkpoint that can be read is, if that can be told."""
-    if "__model__" in names or any(name.endswith((".pdmodel", ".pdiparams")) for name in names):
-        return refusal(folder.label, *PADDLE_EXPORT)
-    if "Manifest.json" in names and "Data" in names:
-        return refusal(folder.label, "a Core ML package", OPEN_THE_SOURCE)
-    if not _ORBAX_FILES.isdisjoint(names):
-        return refusal(folder.label, *_ORBAX)
-    steps = [name for name in names if re.fullmatch(r"(\w+_)?\d+|default|params|state", name)]
-    for child in filter(None, map(folder.child, steps[:_MOST_SUBFOLDERS])):
-        if not _ORBAX_FILES.isdisjoint(child.names()):
-            return refusal(folder.label, *_ORBAX)
-    return None
-
-
 def refuse_pointer(file: Input) -> Input:
     """A companion of raw values, unless a clone without Git LFS left a pointer in its place."""
     if file.source.size < 512 and file.head.startswith(_LFS.encode()):
@@ -140,9 +108,14 @@ def refuse_pointer(file: Input) -> Input:
     return file
 
 
-def is_joblib(file: Input) -> bool:
-    """Whether a pickle that could not be parsed is joblib's, which has raw arrays inside it."""
-    return any(module.endswith("joblib.numpy_pickle") for module, _ in file.usage.imports)
+def is_weights(file: Input) -> bool:
+    """Whether a file that no reader takes is known to hold weights, or to stand for some."""
+    named = file.name.lower().endswith(tuple(_SUFFIXES))
+    return named or file.head.startswith(_LFS.encode()) or _unsupported(file) is not None
+
+
+def is_text(file: Input) -> bool:
+    return _text(file) is not None
 
 
 def refusal(label: str, what: str, remedy: str) -> FormatError:
@@ -150,17 +123,12 @@ def refusal(label: str, what: str, remedy: str) -> FormatError:
 
 
 def _unsupported(file: Input) -> tuple[str, str] | None:
-    if is_joblib(file):
-        return _JOBLIB
     for signature, known in _SIGNATURES.items():
         if re.match(signature, file.head, re.DOTALL):
             return known
     for path in file.archive.entries if file.archive else ():
         if found := _RECORDS.get(path.partition("/")[2]):
             return found
-    with contextlib.suppress(zlib.error):  # joblib's own compression is a bare zlib stream
-        if re.match(rb"\x80[\2-\5]", zlib.decompressobj().decompress(file.head, 2)):
-            return _JOBLIB
     return None
 
 

@@ -98,11 +98,10 @@ class Wire:
 
     def fields(self, span: range) -> Iterator[tuple[int, Value]]:
         at, end, usage = span.start, span.stop, self.budget.usage
-        most = usage.limits.opcodes
         value: Value
         while at < end:
             usage.opcodes += _FIELD_COST
-            if usage.opcodes > most:
+            if usage.opcodes > usage.most_opcodes:
                 self.budget.spend(0)
             data, index = self._data, at - self._start
             # Most fields start with two one-byte numbers, and calls would take most of the time.

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import importlib
+from functools import partial
 
+from loadstone._formats import containers, saves
 from loadstone._formats.impostors import explain
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Writer
+from loadstone._pickles import embedded
 from loadstone._trees.contents import Contents
 
 # Each has `read(file: Input) -> Contents | None`, with None for a file of another format.
@@ -38,6 +41,8 @@ WRITERS = {
     ".pdparams": "paddle.writer",
 }
 
+_LEAST_MODEL = 512  # bytes
+
 
 def read(file: Input) -> Contents:
     contents = try_read(file)
@@ -48,9 +53,29 @@ def read(file: Input) -> Contents:
 
 def try_read(file: Input) -> Contents | None:
     """None if the file is in none of the formats."""
-    for name in READERS:
+    usage = file.usage
+    before = usage.opaque_bytes
+    token = embedded.reader.set(partial(containers.read_embedded, file, try_read))
+    try:
+        contents = _read_one(file)
+        if contents is None:
+            return try_read(file.unpacked) if file.unpacked else None
+        if len(file.span) < file.source.size:
+            contents = saves.read_others(file, contents, _read_one)
+    finally:
+        embedded.reader.reset(token)
+    if usage.opaque_bytes - before > max(_LEAST_MODEL, file.source.size // 3):
+        containers.refuse_opaque_model(file, contents)
+    return contents
+
+
+def _read_one(file: Input) -> Contents | None:
+    # A tar starts with a name, and then a member: either could pass for another format.
+    for name in ("torch.tar",) if file.is_tar else READERS:
         contents: Contents | None = importlib.import_module(f"{__package__}.{name}").read(file)
         if contents is not None:
+            if not file.is_tar and file.archive is not None:
+                file.span = range(file.archive.start, file.archive.end)
             return contents
     return None
 

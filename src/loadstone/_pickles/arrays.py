@@ -39,7 +39,7 @@ def data_source(builder: Builder, data: Any, size: int | None = None) -> Source:
     return source
 
 
-def _type_of(builder: Builder, dtype: Any) -> tuple[DType | str, str]:
+def type_of(builder: Builder, dtype: Any) -> tuple[DType | str, str]:
     """The dtype, or NumPy's code for one that no tensor has; and the byte order."""
     if type(dtype) is not Opaque or dtype._type_name != "numpy.dtype" or not dtype._args:
         return "?", "little"  # such as NumPy's variable-width strings
@@ -55,10 +55,10 @@ def _type_of(builder: Builder, dtype: Any) -> tuple[DType | str, str]:
     return CODES.get(code) or DTYPES.get(code) or code, order
 
 
-def _array(builder: Builder, data: Any, dtype: Any, sizes: Any, axes: Any) -> Any:
+def make_array(builder: Builder, data: Any, dtype: Any, sizes: Any, axes: Any) -> Any:
     """`axes` is how to transpose what the data holds in C order, or True to reverse it."""
     shape = builder.usage.shape(sizes, builder.file, "an array")
-    kind, order = _type_of(builder, dtype)
+    kind, order = type_of(builder, dtype)
     if isinstance(kind, str):
         return _other_array(builder, data, kind, order, shape, fortran=axes is True)
     if axes is True:
@@ -131,7 +131,7 @@ def _finish_array(builder: Builder, record: Opaque | None, state: Any) -> Any:
         ]
         return rest
     shape, dtype, fortran, data = state[-4:]
-    return _array(builder, data, dtype, shape, type(fortran) in (bool, int) and bool(fortran))
+    return make_array(builder, data, dtype, shape, type(fortran) in (bool, int) and bool(fortran))
 
 
 def _finish_masked(builder: Builder, record: Opaque, state: Any) -> Any:
@@ -139,9 +139,9 @@ def _finish_masked(builder: Builder, record: Opaque, state: Any) -> Any:
         return NotImplemented
     _, shape, dtype, fortran, data, mask, fill = state
     masked = Opaque("numpy.ma.MaskedArray", ())
-    masked._state = {"data": _array(builder, data, dtype, shape, fortran is True)}
+    masked._state = {"data": make_array(builder, data, dtype, shape, fortran is True)}
     if type(masked._state["data"]) is Tensor:
-        mask = _array(builder, mask, Opaque("numpy.dtype", ("b1",)), shape, fortran is True)
+        mask = make_array(builder, mask, Opaque("numpy.dtype", ("b1",)), shape, fortran is True)
     masked._state.update(mask=mask, fill_value=fill)
     return masked
 
@@ -149,17 +149,17 @@ def _finish_masked(builder: Builder, record: Opaque, state: Any) -> Any:
 def _from_buffer(builder: Builder, args: tuple[Any, ...]) -> Any:
     match args:
         case (data, dtype, shape, str() as order) | (data, dtype, shape, str() as order, None):
-            return _array(builder, data, dtype, shape, order == "F")
+            return make_array(builder, data, dtype, shape, order == "F")
         case (data, dtype, tuple() as shape, str(), tuple() as axes):
             if all(type(axis) is int for axis in axes) and sorted(axes) == [*range(len(shape))]:
-                return _array(builder, data, dtype, shape, axes)
+                return make_array(builder, data, dtype, shape, axes)
     raise builder.damaged("an array is not described as NumPy describes one")
 
 
 def _scalar(builder: Builder, args: tuple[Any, ...]) -> Any:
     if len(args) != 2:
         return NotImplemented
-    (kind, order), raw = _type_of(builder, args[0]), args[1]
+    (kind, order), raw = type_of(builder, args[0]), args[1]
     if isinstance(kind, str):
         if kind in ("U0", "S0"):
             return "" if kind == "U0" else b""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loadstone._pickles.objects import Builder, Call, Vocabulary
-from loadstone._pickles.tape import Blob
+from loadstone._pickles.tape import Blob, FileBlob
 from loadstone._trees.opaque import Opaque, is_reference
 
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float, str)}
@@ -67,6 +67,9 @@ def _bytes(builder: Builder, args: tuple[Any, ...]) -> Any:
             return b""
         case (bytes() as data,):
             return data
+        case (FileBlob() as blob, str() as encoding) if encoding in _LATIN1:
+            builder.charge(blob.stored.size // 256)  # the memo can give it again and again
+            return builder.file_or_bytes(blob.source())
         case (Blob() as blob, str() as encoding) if encoding in _LATIN1:
             return blob
         case (str() as text, str() as encoding) if encoding in _LATIN1:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from loadstone._errors import DamagedError
 from loadstone._limits import LimitUsage
+from loadstone._pickles import embedded
+from loadstone._pickles.joblib import WRAPPERS
 from loadstone._pickles.tape import Blob, Tape
 from loadstone._storage.base import Source
 from loadstone._storage.memory import Memory
@@ -45,7 +47,8 @@ class Walk:
     """One pickle. The stack holds text, bytes, globals, short tuples as lists, and else None.
 
     `found` is told each global. `FROM_BYTES` is told only if it is used other than on bytes that
-    are in the file; those go to `nested`.
+    are in the file; those go to `nested` with True. Other bytes that start as a file does go there
+    with False. `raw_arrays` is given joblib's class, and says where the data of each array ends.
     """
 
     def __init__(
@@ -54,10 +57,13 @@ class Walk:
         offset: int,
         usage: LimitUsage,
         found: Callable[[str], None],
-        nested: Callable[[Source], None],
+        nested: Callable[[Source, bool], None],
+        raw_arrays: Callable[[str], dict[int, int]],
     ) -> None:
         self.tape, self.usage = Tape(source, offset, usage), usage
-        self.found, self.nested = found, nested
+        self.found, self.nested, self.raw_arrays = found, nested, raw_arrays
+        self.gaps: dict[int, int] | None = None
+        self.wrapper = ""
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -119,9 +125,7 @@ class Walk:
     def pause(self, spent: int) -> int:
         """Count the work and read ahead. Returns the `at` of the next pause."""
         tape, usage = self.tape, self.usage
-        usage.opcodes += spent
-        if usage.opcodes > usage.limits.opcodes:
-            raise usage.limits._exceeded("opcodes", tape.source.name, "its pickle is too long")
+        usage.charge(spent, tape.source.name, "its pickle is too long")
         if 0 < self.frame_end < tape.offset:  # Python's unpicklers disagree on what comes next
             raise ValueError("an instruction runs past its frame")
         if self.frame_end == tape.offset:
@@ -197,11 +201,37 @@ class Walk:
     def data(self, opcode: Any) -> None:
         size, text = self.tape.number(_WIDTHS[opcode.arg.n]), "UNICODE" in opcode.name
         if size > _LONGEST_NAME:
-            self.stack.append(Blob(self.tape.window(size), text=text))
-        elif "BYTE" in opcode.name:
-            self.stack.append(self.tape.take(size))
+            head = b"" if text else self.tape.peek(embedded.HEAD)
+            value: Any = Blob(self.tape.window(size), text=text)
         else:
-            self.stack.append(self.tape.take(size).decode("utf-8", "surrogateescape"))
+            value = head = self.tape.take(size)
+        if not text:
+            self.look_into(value, head)
+        if type(value) is bytes and "BYTE" not in opcode.name:
+            value = value.decode("utf-8", "surrogateescape")
+        self.stack.append(value)
+
+    def look_into(self, data: Blob | bytes, head: bytes) -> None:
+        """Bytes may be unpickled by whoever gets them. Torch's loader has its turn later."""
+        if len(head) >= embedded.SHORTEST and embedded.may_be_file(head):
+            below = self.stack or (self.marks[-1] if self.marks else [])
+            if below[-1:] != [_LOADER]:
+                self.nested(self.source_of(data), False)
+
+    def source_of(self, data: Blob | bytes) -> Source:
+        return data.source() if isinstance(data, Blob) else Memory(data, self.tape.source.name)
+
+    def build(self, opcode: Any) -> bool:
+        """True asks for a pause, after a step over the data of one of joblib's arrays."""
+        self.other(opcode)
+        tape = self.tape
+        if not self.gaps or tape.offset not in self.gaps:
+            return False
+        if self.frame_end not in (0, tape.offset):
+            raise ValueError("an array lies inside a frame")
+        self.frame_end = 0
+        tape.window(self.gaps[tape.offset] - tape.offset)
+        return True
 
     def line(self, opcode: Any) -> None:
         line = self.tape.line()
@@ -216,7 +246,10 @@ class Walk:
             dotted = COMPUTED
         else:
             dotted = f"{_PYTHON2.get(module, module)[:_LONGEST_NAME]}.{name[:_LONGEST_NAME]}"
-        if dotted != FROM_BYTES:
+        if dotted in WRAPPERS and self.wrapper in ("", dotted):
+            if not self.wrapper:
+                self.wrapper, self.gaps = dotted, self.raw_arrays(dotted)
+        elif dotted != FROM_BYTES:
             self.found(dotted)
         self.stack.append(_Global(dotted))
 
@@ -239,19 +272,19 @@ class Walk:
         result: Blob | bytes | None = None
         if function == _LOADER:
             match args:
-                case [bytes() as data]:
-                    self.nested(Memory(data, self.tape.source.name))
-                case [Blob() as blob]:
-                    self.nested(blob.source())
+                case [bytes() | Blob() as data]:
+                    self.nested(self.source_of(data), True)
                 case _:
                     self.found(FROM_BYTES)
         elif function == _ENCODE:  # how protocols 0 to 2 spell bytes
             match args:
                 case [Blob(text=True) as blob, "latin1"]:
-                    result = blob
+                    result, start = blob, blob.stored.read(0, 2 * embedded.HEAD)
+                    self.look_into(blob, start.decode(errors="ignore").encode("latin-1", "replace"))
                 case [str() as text, "latin1"]:
                     self.usage.opcodes += len(text) // 256
                     result = text.encode("latin-1", "replace")
+                    self.look_into(result, result)
         self.stack.append(result)
 
 
@@ -273,6 +306,7 @@ def _action(opcode: Any) -> tuple[Any, Any, int, int]:
         ("GLOBAL|INST", Walk.named_global, 64),
         ("STACK_GLOBAL", Walk.stack_global, 64),
         ("EXT.", Walk.extension, 64),
+        ("BUILD", Walk.build, 5),
         ("REDUCE", Walk.reduce, 2),
         (".*", Walk.other, 5),
     )

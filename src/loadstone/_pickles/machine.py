@@ -6,19 +6,28 @@ import codecs
 import re
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from loadstone._errors import CUT_SHORT, DamagedError, FormatError
 from loadstone._limits import LimitUsage
+from loadstone._pickles import embedded
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._pickles.tape import Blob, Tape
+from loadstone._pickles.tape import Blob, FileBlob, Tape
 from loadstone._storage.base import Source
+from loadstone._storage.memory import Memory
 from loadstone._trees.opaque import Opaque, is_reference
 
 _LAZY = 256  # array data of this many bytes stays in the file
 _U32, _I32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _ODD_ESCAPE = re.compile(rb"\\[^x0-3abfnrtv'\"]")
 _F64 = struct.Struct(">d").unpack_from
+_TEXT_HEAD = 2 * embedded.HEAD
+_RUNS = {
+    0x4A: (re.compile(rb"(?:J.{4})++", re.DOTALL), struct.Struct("<xi")),
+    0x47: (re.compile(rb"(?:G.{8})++", re.DOTALL), struct.Struct(">xd")),
+}
+_LONG_LIST = 16  # from so many values after a MARK on, numbers are likely to come in runs
+_Spelled = Literal["array", "scalar", "bytes"]
 
 
 def unpickle(
@@ -52,7 +61,7 @@ class _Machine:
         persistent: Callable[[Any], Any] | None,
     ) -> None:
         self.tape = Tape(source, offset, usage)
-        self.builder = Builder(source.name, usage, vocabulary)
+        self.builder = Builder(source.name, usage, vocabulary, self.tape)
         self.persistent = persistent or (lambda key: Opaque("persistent_id", (key,)))
         self.stack: list[Any] = []
         self.marks: list[list[Any]] = []  # the stacks that MARK set aside
@@ -98,7 +107,11 @@ class _Machine:
                 elif op == 0x52:  # REDUCE
                     value = stack.pop()
                     stack[-1] = call(stack[-1], value)
-                elif op == 0x58 and (size := _U32(data, at)[0]) < _LAZY:  # BINUNICODE
+                elif (
+                    op == 0x58  # BINUNICODE
+                    and (size := _U32(data, at)[0]) < _LAZY
+                    and (size < embedded.SHORTEST or not self.follows_encode(stack))
+                ):
                     at += 4 + size
                     stack.append(data[at - size : at].decode("utf-8", "surrogatepass"))
                 elif op == 0x85:  # TUPLE1
@@ -125,6 +138,14 @@ class _Machine:
                     size = data[at]
                     at += 1 + size
                     stack.append(data[at - size : at].decode("utf-8", "surrogatepass"))
+                elif (
+                    op in _RUNS
+                    and len(stack) >= _LONG_LIST
+                    and data[at + _RUNS[op][1].size - 1] == op
+                ):
+                    tape.at, self.stack = at, stack
+                    steps += 2 + self.numbers(op)
+                    at = tape.at
                 elif op == 0x4A:  # BININT
                     stack.append(_I32(data, at)[0])
                     steps += 1
@@ -149,8 +170,12 @@ class _Machine:
                     stack[-1] = call(stack[-1], value)
                 elif op == 0x62:  # BUILD
                     value = stack.pop()
+                    tape.at = at  # joblib's raw data follows this instruction
                     stack[-1] = builder.build(stack[-1], value)
+                    at = tape.at
                     steps += 4
+                    if tape.data is not data:
+                        data, refill_at = tape.data, 0
                 elif op == 0x2E:  # STOP
                     builder.charge(steps)
                     if marks or len(stack) != 1:
@@ -166,6 +191,12 @@ class _Machine:
         finally:
             if tape.data is data:
                 tape.at = at
+
+    def follows_encode(self, stack: list[Any]) -> bool:
+        below = stack or (self.marks[-1] if self.marks else stack)
+        return (
+            bool(below) and type(below[-1]) is Opaque and below[-1]._type_name == "_codecs.encode"
+        )
 
     def push(self, value: Any) -> None:
         self.stack.append(value)
@@ -212,30 +243,80 @@ class _Machine:
     def long(self, width: int) -> None:
         self.push(self.tape.number(self.tape.number(width), signed=True))
 
-    def expects_data(self, skip: int) -> bool:
-        """Whether the next value, under `skip` others on the stack, is the data of an array."""
-        stack, takers = self.stack, self.builder.vocabulary.takes_data
-        depth = len(stack) - skip
+    def expects_data(self, skip: int = 0, marked: bool = False) -> bool:
+        """Whether the next value is the data of an array.
+
+        It will stand in place of `skip` values on the stack; with `marked`, on the one before.
+        """
+        stack, marks = (self.marks[-1], self.marks[-2:-1]) if marked else (self.stack, self.marks)
+        takers, depth = self.builder.vocabulary.takes_data, len(stack) - skip
         if depth == 0:
-            return bool(self.marks and self.marks[-1]) and is_reference(self.marks[-1][-1], *takers)
+            return bool(marks and marks[-1]) and is_reference(marks[-1][-1], *takers)
         if is_reference(stack[depth - 1], *takers):
             return True
-        dtype = stack[depth - 2] if depth in (3, 4) else None  # [version,] shape, dtype, fortran
-        return type(dtype) is Opaque and dtype._type_name == "numpy.dtype"
+        return depth in (3, 4) and _is_dtype(stack[depth - 2])  # [version,] shape, dtype, fortran
 
     def binary(self, width: int, kind: Callable[[bytes], Any] = bytes) -> None:
-        size = self.tape.number(width)
-        if size >= _LAZY and self.expects_data(0):
-            self.push(Blob(self.tape.window(size), text=False))
+        tape, usage = self.tape, self.builder.usage
+        size = tape.number(width)
+        usage.earn(size)
+        if size < embedded.SHORTEST or (self.stack and _is_dtype(self.stack[-1])):  # or a scalar's
+            self.push(kind(tape.take(size)))
+        elif self.expects_data():
+            self.push(
+                Blob(tape.window(size), text=False) if size >= _LAZY else kind(tape.take(size))
+            )
+        elif embedded.may_be_file(tape.peek(min(size, embedded.HEAD))):
+            self.push(self.builder.file_or_bytes(tape.window(size), kind))
         else:
-            self.push(kind(self.tape.take(size)))
+            usage.opaque_bytes += 0 if kind is _old_string else size
+            self.push(kind(tape.take(size)))
+
+    def spelled_bytes(self) -> _Spelled | None:
+        """What the next text stands for, if it is how protocols 0 to 2 spell bytes."""
+        marked = not self.stack  # as protocols 0 and 1 make every tuple
+        stack = self.marks[-1] if marked and self.marks else self.stack
+        if not stack or not is_reference(stack[-1], "_codecs.encode"):
+            return None
+        if len(stack) > 1 and _is_dtype(stack[-2]):
+            return "scalar"
+        return "array" if self.expects_data(1, marked) else "bytes"
 
     def unicode(self, width: int) -> None:
-        size = self.tape.number(width)
-        if self.stack and is_reference(self.stack[-1], "_codecs.encode") and self.expects_data(1):
-            self.push(Blob(self.tape.window(size), text=True))
+        tape, usage = self.tape, self.builder.usage
+        size, spelled = tape.number(width), self.spelled_bytes()
+        if spelled:
+            usage.earn(size)
+        if spelled == "array" and size >= _LAZY:
+            self.push(Blob(tape.window(size), text=True))
+        elif spelled == "bytes" and embedded.may_be_file(
+            tape.peek(min(size, _TEXT_HEAD)), text=True
+        ):
+            self.push(FileBlob(tape.window(size), text=True))
         else:
-            self.push(self.tape.take(size).decode("utf-8", "surrogatepass"))
+            usage.opaque_bytes += size if spelled == "bytes" else 0
+            self.push(tape.take(size).decode("utf-8", "surrogatepass"))
+
+    def unicode_line(self) -> None:
+        text = codecs.decode(self.tape.line(), "raw-unicode-escape")
+        if self.spelled_bytes() == "bytes":
+            data = text.encode("latin-1")
+            if embedded.may_be_file(data):
+                self.push(FileBlob(Memory(data, self.builder.file), text=False))
+                return
+            self.builder.usage.opaque_bytes += len(data)
+        self.push(text)
+
+    def numbers(self, opcode: int) -> int:
+        """Take a run of BININT or of BINFLOAT in one step, and return its length."""
+        tape = self.tape
+        pattern, item = _RUNS[opcode]
+        run = pattern.match(tape.data, tape.at - 1)
+        if run is None:
+            raise ValueError("a number is cut short")
+        self.stack += [value for (value,) in item.iter_unpack(run[0])]
+        tape.at = run.end()
+        return len(run[0]) // item.size
 
     def quoted(self) -> None:
         text = self.tape.line().rstrip(b"\r")
@@ -289,6 +370,10 @@ class _Machine:
         )
 
 
+def _is_dtype(value: Any) -> bool:
+    return type(value) is Opaque and value._type_name == "numpy.dtype"
+
+
 def _old_string(data: bytes) -> str:
     """Python 2's str: text if it is UTF-8, and otherwise Latin-1, which loses no bytes."""
     try:
@@ -314,7 +399,7 @@ _NAMED: dict[bytes, Callable[[_Machine], object]] = {
     b"S": _Machine.quoted,
     b"T": lambda m: m.binary(4, _old_string),  # BINSTRING
     b"U": lambda m: m.binary(1, _old_string),
-    b"V": lambda m: m.push(codecs.decode(m.tape.line(), "raw-unicode-escape")),
+    b"V": _Machine.unicode_line,
     b"X": lambda m: m.unicode(4),
     b"\x8d": lambda m: m.unicode(8),
     b"C": lambda m: m.binary(1),

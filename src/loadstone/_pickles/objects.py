@@ -9,6 +9,9 @@ from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError
 from loadstone._limits import LimitUsage
+from loadstone._pickles import embedded
+from loadstone._pickles.tape import Tape
+from loadstone._storage.base import Source
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._trees.opaque import Opaque
 
@@ -45,8 +48,11 @@ class Vocabulary:
 class Builder:
     """Builds the values of one pickle."""
 
-    def __init__(self, file: str, usage: LimitUsage, vocabulary: Vocabulary) -> None:
-        self.file, self.usage, self.vocabulary = file, usage, vocabulary
+    def __init__(
+        self, file: str, usage: LimitUsage, vocabulary: Vocabulary, tape: Tape | None = None
+    ) -> None:
+        self.file, self.usage, self.vocabulary, self.tape = file, usage, vocabulary, tape
+        self._embedded: dict[int, Any] = {}  # the checkpoints that were held as bytes, by id
         self.replaced: dict[int, tuple[Any, Any]] = {}
         """What became of objects that the memo may still hold, by their id."""
         # Spelling a tensor out pays for it, but the memo can repeat one in three instructions.
@@ -70,12 +76,26 @@ class Builder:
         self.usage.imports[module, name] = None
         return Opaque(f"{module}.{name}")
 
+    def file_or_bytes(self, data: Source, kind: Callable[[bytes], Any] = bytes) -> Any:
+        """The tree of the checkpoint in these bytes, or if there is none, the bytes."""
+        read = embedded.reader.get()
+        tree = read(data) if read else None
+        if tree is None:
+            assert self.tape
+            self.tape.hold(data.size)
+            self.usage.opaque_bytes += data.size
+            return kind(data.read(0, data.size))
+        self._embedded[id(tree)] = tree
+        return tree
+
     def call(self, function: Any, args: Any) -> Any:
         if type(function) is not Opaque or type(args) is not tuple:
             raise self.damaged("the pickle calls something that is not a class or function")
         self.usage.opcodes += _OBJECT_COST
         if len(args) > _MANY_ARGUMENTS:
             self.charge(len(args))
+        if self._embedded and len(args) == 1 and id(args[0]) in self._embedded:
+            return args[0]  # the call would only load it, or wrap its bytes
         if function._called:
             bound = function._args[:1] if function._type_name == "builtins.getattr" else ()
             return Opaque(made_name(function), bound + args)
@@ -91,6 +111,8 @@ class Builder:
         result: Any = NotImplemented
         if type(target) is Opaque or type(target) is Tensor:
             name = target._type_name if type(target) is Opaque else ""
+            if name == "_io.BytesIO" and type(state) is tuple and state:
+                result = self._embedded.get(id(state[0]), NotImplemented)
             if finish := self.vocabulary.finishes.get(name):
                 result = finish(self, target, state)
                 if type(result) is Tensor:

@@ -30,14 +30,15 @@ class Tape:
         missing = least - (len(self.data) - self.at)
         if missing > 0 and end < self.source.size:
             count = min(max(missing, self._step), self.source.size - end)
-            self._hold(count)
+            self.hold(count)
             self.data = self.data[self.at :] + self.source.read(end, count)
             self._base, self.at = self.offset, 0
             self._step = min(self._step * 2, max(_MOST, self.source.root.run))
             end += count
         return len(self.data) - (AHEAD if end < self.source.size else 0)
 
-    def _hold(self, count: int) -> None:
+    def hold(self, count: int) -> None:
+        """Count bytes that are kept in memory."""
         usage = self._usage
         usage.pickle_bytes += count
         if usage.pickle_bytes > usage.limits.pickle_bytes:
@@ -49,6 +50,12 @@ class Tape:
             self.refill(size)
         self.at += size
         return self.data[self.at - size : self.at]
+
+    def peek(self, size: int) -> bytes:
+        """Up to so many of the next bytes, which stay the next."""
+        if self.at + size > len(self.data):
+            self.refill(size)
+        return self.data[self.at : self.at + size]
 
     def number(self, size: int, *, signed: bool = False) -> int:
         return int.from_bytes(self.take(size), "little", signed=signed)
@@ -95,3 +102,9 @@ class Blob:
 
     def __repr__(self) -> str:
         return f"<{self.stored.size:,} bytes of array data>"
+
+
+class FileBlob(Blob):
+    """Bytes that are no array's data, and start as a checkpoint does."""
+
+    __slots__ = ()

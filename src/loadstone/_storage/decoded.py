@@ -99,6 +99,17 @@ class Decoded(Source):
         return type(self), (self.stored, self.size, self.checksum)
 
 
+def stored_size(source: Source, size: int | None = None) -> int:
+    """What the source, or so many bytes of it, take on disk, under all compression."""
+    size = source.size if size is None else size
+    layer: Source | None = source
+    while layer is not None:
+        if (stored := getattr(layer, "stored", None)) is not None and layer.size > stored.size:
+            size = size * stored.size // layer.size
+        layer = stored or getattr(layer, "parent", None)
+    return size
+
+
 _marked: deque[weakref.ref[Decoded]] = deque()
 
 

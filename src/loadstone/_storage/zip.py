@@ -13,7 +13,7 @@ from loadstone._errors import CUT_SHORT, GET_AGAIN, DamagedError, FormatError, w
 from loadstone._limits import LimitUsage
 from loadstone._storage.base import Extent, Source, Window
 from loadstone._storage.checksums import CRC32, Checksum
-from loadstone._storage.decoded import Inflated
+from loadstone._storage.decoded import Inflated, stored_size
 from loadstone._text import quoted
 
 LOCAL, CENTRAL, END = b"PK\3\4", b"PK\1\2", b"PK\5\6"
@@ -22,6 +22,9 @@ OVERFLOW = 0xFFFFFFFF
 _ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _STORED, _DEFLATED = 0, 8
+_ENCRYPTED = 1  # among the flags
+_END_SIZE, _END64_SIZE, _LOCATOR_SIZE = 22, 56, 20
+_BEST_DEFLATE_RATIO = 1032
 
 # The name as stored, flags, method, CRC, stored size, size, and the offset of the local header.
 _Entry = tuple[bytes, int, int, int, int, int, int]
@@ -83,15 +86,19 @@ class Archive:
         self.entries: dict[str, _Entry] = {}
         self._hidden: list[_Entry] = []
         self._members: dict[str, Source] = {}
-        count, size, offset = self._find_directory()
+        self.end = source.size
+        """Where the zip stops. Another save may follow it."""
+        count, size, offset, shift = self._find_directory()
         source.require(offset, size, "the zip's directory")
         usage.limits._check("header_bytes", size, source.name, "the size of the zip's directory")
-        starts = self._parse(source.read(offset, size), offset)
+        starts = self._parse(source.read(offset, size), offset, shift)
         if len(starts) != count and len(starts) & 0xFFFF != count:
             raise self._damaged(f"lists {len(starts):,} members but counts {count:,}")
         if len(set(starts)) != len(starts):
             raise self._damaged("has members that overlap")
         self._bounds = _Bounds(source, [*sorted(starts), offset])
+        self.start = min(starts, default=offset)
+        """Where its first member is. Another save may come before it."""
         self.repeats = len(self._hidden)
         """How many members are hidden by a later one of the same name."""
         for name, *_, stored, _, header in self._hidden:  # one flipped bit can make a name repeat
@@ -103,13 +110,14 @@ class Archive:
     def _damaged(self, what: str) -> DamagedError:
         return DamagedError(self.source.name, f"the zip's directory {what}. {GET_AGAIN}")
 
-    def _find_directory(self) -> tuple[int, int, int]:
+    def _find_directory(self) -> tuple[int, int, int, int]:
+        """Its count, size and offset, and what to add to the offsets that it gives."""
         source = self.source
         for reach in (128, 1 << 17):  # a comment of up to 64 KiB, or padding, may follow
             start = max(0, source.size - reach)
             tail = source.read(start, source.size - start)
-            at = tail.rfind(END, 0, len(tail) - 18)
-            if at >= 0 and (at >= 20 or not start):
+            at = tail.rfind(END, 0, len(tail) - _END_SIZE + len(END))
+            if at >= 0 and (at >= _LOCATOR_SIZE + _END64_SIZE or not start):
                 break
         else:
             raise DamagedError(
@@ -117,28 +125,38 @@ class Archive:
                 f"the zip archive stops after {source.size:,} bytes, before its directory. "
                 + CUT_SHORT,
             )
-        count, size, offset = struct.unpack_from("<HII", tail, at + 10)
-        if tail[max(0, at - 20) : at].startswith(LOCATOR):
+        count, size, offset, comment = struct.unpack_from("<HIIH", tail, at + 10)
+        self.end = min(source.size, start + at + _END_SIZE + comment)
+        if tail[max(0, at - _LOCATOR_SIZE) : at].startswith(LOCATOR):
             (where,) = struct.unpack_from("<Q", tail, at - 12)
-            record = tail[where - start : where - start + 56] if where >= start else b""
-            if len(record) != 56:
-                record = source.read(where, 56, "the zip64 end record")
+            at = max(0, at - _LOCATOR_SIZE - _END64_SIZE)
+            record = tail[at : at + _END64_SIZE]
+            if not record.startswith(END64) or len(record) != _END64_SIZE:  # it has extensions
+                record, at = source.read(where, _END64_SIZE, "the zip64 end record"), where - start
             if not record.startswith(END64):
                 raise self._damaged("has no zip64 end record")
             count, size, offset = struct.unpack_from("<QQQ", record, 32)
-        return count, size, offset
+        # The offsets of a zip that was appended to a file may count from its own start.
+        found = start + at - size
+        if offset != found >= 0 and source.read(found, len(CENTRAL)) == CENTRAL:
+            return count, size, found, found - offset
+        return count, size, offset, 0
 
-    def _parse(self, data: bytes, limit: int) -> list[int]:
+    def _parse(self, data: bytes, limit: int, shift: int) -> list[int]:
         entries, unpack, starts, at = self.entries, _ENTRY.unpack_from, [], 0
+        fixed, last, end = _ENTRY.size, limit - _LOCAL.size, len(data)
         try:
-            while at < len(data):
-                magic, flags, method, crc, stored, size, n, extra, note, header = unpack(data, at)
-                name = data[at + 46 : at + 46 + n]
-                at += 46 + n + extra + note
+            while at < end:
+                fields = unpack(data, at)
+                magic, flags, method, crc, stored, size, name_size, extra, comment, header = fields
+                name_end = at + fixed + name_size
+                name = data[at + fixed : name_end]
+                at = name_end + extra + comment
                 if extra and OVERFLOW in (size, stored, header):
-                    field = data[at - note - extra : at - note]
+                    field = data[name_end : name_end + extra]
                     size, stored, header = _widen(field, [size, stored, header])
-                if magic != CENTRAL or header + 30 + n + stored > limit or at > len(data):
+                header += shift
+                if magic != CENTRAL or not 0 <= header <= last - name_size - stored or at > end:
                     raise self._damaged("has an entry that makes no sense")
                 text = _decode(name)
                 if text in entries:
@@ -164,14 +182,15 @@ class Archive:
             )
         raw_name, flags, method, crc, stored, size, header = entry
         checksum = Checksum(CRC32, crc) if crc or not zero_is_none else None
-        if flags & 1 or method not in (_STORED, _DEFLATED):
-            how = "encrypted" if flags & 1 else f"compressed with zip method {method}"
+        if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
+            how = "encrypted" if flags & _ENCRYPTED else f"compressed with zip method {method}"
             raise FormatError(
                 self.source.name,
                 f"the record {quoted(name)} is {how}. Unzip the file and zip it again plainly.",
             )
-        if method == _DEFLATED and size <= 1032 * stored:  # deflate can do no better
-            if error := self._usage.expand(stored, size, self.source.name, quoted(name)):
+        if method == _DEFLATED and size <= _BEST_DEFLATE_RATIO * stored:
+            on_disk = stored_size(self.source, stored)
+            if error := self._usage.expand(on_disk, size, self.source.name, quoted(name)):
                 raise error
             member = Inflated(_Member(self._bounds, raw_name, header, stored, None), size, checksum)
         elif method == _STORED and size == stored:

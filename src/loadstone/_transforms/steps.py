@@ -17,6 +17,7 @@ from loadstone._models.opening import SourceLike
 from loadstone._transforms.cast import cast, keep_groups_whole
 from loadstone._transforms.rename import Renames, rename
 from loadstone._transforms.select import Globs, filter_names, select
+from loadstone._transforms.state_dicts import as_state_dicts
 
 if TYPE_CHECKING:
     from loadstone._transforms.recipes.recipe import RecipeLike
@@ -54,7 +55,7 @@ class Steps:
 
     def __call__(self, model: Model) -> Model:
         source = model
-        model = select(model, self.select)
+        model = as_state_dicts(select(model, self.select))
         if self.layout is not None:
             from loadstone._transforms.layouts import to_layout
 

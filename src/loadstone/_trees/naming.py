@@ -8,11 +8,21 @@ from typing import Any
 
 from loadstone._limits import Limits
 from loadstone._tensors.tensor import Tensor, node_of
-from loadstone._trees.opaque import MODULE_PARTS, Opaque, attributes, brief, module_parts
+from loadstone._trees.opaque import (
+    MODULE_PARTS,
+    Opaque,
+    attributes,
+    brief,
+    lone_value,
+    module_parts,
+    omegaconf_values,
+)
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 LONE_TENSOR, LONE_VALUE = "tensor", "value"
 _NAME_BYTES = 100  # the mean length of a name that the limit on names allows for
+_LONG_LIST = 1 << 16
+_CYCLE_COST = 16  # in children, by the time that counting a container again takes
 
 Children = Iterable[tuple[Any, Any]]
 
@@ -21,10 +31,14 @@ def children(node: Any) -> Children | None:
     """The keys and values under a node, or None for a leaf."""
     if isinstance(node, dict):
         return node.items()
+    if isinstance(node, tuple) and (fields := getattr(node, "_fields", None)):
+        return zip(fields, node, strict=True)
     if isinstance(node, list | tuple | deque):
         return enumerate(node)
     if type(node) is Opaque:
-        return _opaque_children(node) if node._called else None
+        if not node._called or lone_value(node) is not NotImplemented:
+            return None
+        return _opaque_children(node)
     if isinstance(node, Tensor):
         return node._attributes.items() if node._attributes else None
     if isinstance(node, set | frozenset) and any(_records_in(node)):
@@ -48,6 +62,9 @@ def _member_order(member: Any) -> tuple[str, list[int]]:
 
 
 def _opaque_children(record: Opaque) -> Children:
+    settings = omegaconf_values(record)
+    if settings is not None:
+        return settings.items() if isinstance(settings, dict) else list(enumerate(settings))
     items = record._items or {}
     found = [*items.items(), *enumerate(record._elements or ())]
     state = attributes(record)
@@ -181,16 +198,28 @@ def _bulk(leaf: Any) -> int:
     return int(leaf.nbytes) if kind.__name__ == "ndarray" else 0
 
 
+def _start(node: Any) -> tuple[_Count, Iterator[tuple[Any, Any]]]:
+    """An empty count and the children to count; or for a long list of numbers, all counted."""
+    count = _Count()
+    if type(node) in (list, tuple) and len(node) >= _LONG_LIST:
+        kinds = set(map(type, node))
+        if kinds == {float} or (kinds == {int} and max(-min(node), max(node)) < 1 << 64):
+            count.names = len(node)
+            return count, iter(())
+    return count, iter(children(node) or ())
+
+
 def _census(tree: Any, limits: Limits, file: str | None) -> set[int]:
     """Hold the tree to the limits without spelling out names; return the nodes with no tensor.
 
     A shared container is counted once and multiplied, so billions of paths cost nothing to
     refuse. Under a cycle the count depends on the way in, and has to be made for each.
+    A long list of numbers, such as a sampler's order, is free once: the file has spelled it out.
     """
     known: dict[int, _Count] = {}
-    stack = [(tree, "", _Count(), iter(children(tree) or ()))]
+    stack = [(tree, "", *_start(tree))]
     above = {id(tree)}
-    work = 0
+    work, spelled = 0, stack[0][2].names
 
     def add(total: _Count, key: Any, count: _Count) -> None:
         total.names += count.names
@@ -214,7 +243,9 @@ def _census(tree: Any, limits: Limits, file: str | None) -> set[int]:
                 total.letters += len(str(key)) + _bulk(value)
                 total.tensors |= type(value) is Tensor
             else:
-                stack.append((value, key, _Count(), iter(children(value) or ())))
+                stack.append((value, key, *_start(value)))
+                if stack[-1][2].names:  # known at once, so counted here only once
+                    spelled += len(value)
                 above.add(id(value))
                 limits._check("depth", len(stack), file, "the nesting of its containers")
                 break
@@ -226,11 +257,11 @@ def _census(tree: Any, limits: Limits, file: str | None) -> set[int]:
             total.names += isinstance(node, Tensor) or not total.names
             total.tensors |= isinstance(node, Tensor)
             if total.cyclic:
-                work += 16
+                work += _CYCLE_COST
             else:
                 known[id(node)] = total
             if stack:
                 add(stack[-1][2], own_key, total)
-        if max(total.names, total.letters // _NAME_BYTES, work // 2) > limits.names:
+        if max(total.names, total.letters // _NAME_BYTES, work // 2) > limits.names + spelled:
             raise limits._exceeded("names", file, "it spells out to too many names and values")
     return {key for key, count in known.items() if not count.tensors}

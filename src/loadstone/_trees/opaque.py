@@ -9,6 +9,7 @@ from typing import Any
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 RECORD_PARTS = ("_args", "_kwargs", "_state", "_items", "_elements")
 """The slots of an Opaque in which a tensor may be."""
+_OWN_FORMS = ("pathlib.", "datetime.")  # they stand for more than their one argument
 
 
 class Opaque:
@@ -115,12 +116,8 @@ def _content(record: Opaque) -> Any:
     state = attributes(record) or {}
     if module_parts(state):
         return state["_modules"] or state["_parameters"]
-    if record._type_name.startswith("omegaconf."):
-        content = state.get("_content")
-        if isinstance(content, dict):
-            return {key: _node_value(node) for key, node in content.items()}
-        if isinstance(content, list):
-            return [_node_value(node) for node in content]
+    if (settings := omegaconf_values(record)) is not None:
+        return settings
     if isinstance(state.get("data"), dict | list):  # UserDict and UserList
         return state["data"]
     if len(record._args) == 1 and isinstance(record._args[0], dict):  # pickled as cls(dict)
@@ -128,8 +125,46 @@ def _content(record: Opaque) -> Any:
     return record._args or state
 
 
+def omegaconf_values(record: Opaque) -> dict[Any, Any] | list[Any] | None:
+    """The settings in a DictConfig or ListConfig, without the library's bookkeeping."""
+    if record._type_name.startswith("omegaconf."):
+        content = (attributes(record) or {}).get("_content")
+        if isinstance(content, dict):
+            return {key: _node_value(node) for key, node in content.items()}
+        if isinstance(content, list):
+            return [_node_value(node) for node in content]
+    return None
+
+
+def is_sequence(record: Opaque) -> bool:
+    """Whether the original was a list in all but name."""
+    if isinstance(omegaconf_values(record), list):
+        return True
+    others = record._items or record._args or record._kwargs or record._state
+    return record._elements is not None and not others
+
+
+def lone_value(record: Opaque) -> Any:
+    """The number or text that a record only wraps, such as an enum's; else NotImplemented."""
+    if record._state is not None or record._items or record._elements or record._kwargs:
+        return NotImplemented
+    match record._type_name, record._args:
+        case "builtins.getattr", (Opaque(_called=False), str(member)):  # an enum's, by its name
+            return member
+        case "torch.device", (str(kind), int(index)) if abs(index) < 1 << 32:
+            return f"{kind}:{index}"
+        case name, (str() | int() | float() as value,) if not name.startswith(_OWN_FORMS):
+            return value
+    return NotImplemented
+
+
 def _node_value(node: Any) -> Any:
-    return (attributes(node) or {}).get("_val", node) if type(node) is Opaque else node
+    if type(node) is not Opaque:
+        return node
+    state = attributes(node) or {}
+    if "_content" in state and not isinstance(state["_content"], dict | list):
+        return state["_content"]  # None, '???' or an interpolation, in place of a whole group
+    return state.get("_val", node)
 
 
 class _Brief(reprlib.Repr):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from loadstone._errors import FormatError
-from loadstone._formats.reading import Input, decode_text
+from loadstone._formats.reading import WEIGHTS_SUFFIX, Input, decode_text
 from loadstone._storage.zip import Archive
 from loadstone._text import quoted
 from loadstone._trees.contents import Contents
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS = "model.weights"
+_SHARD = re.compile(r"_\d{5}\.weights\.h5$")
 
 
 def read(file: Input) -> Contents | None:
@@ -53,6 +55,10 @@ def _read_archive(file: Input, archive: Archive) -> Contents | None:
         return None
     path = min(paths, key=lambda path: (path.count("/"), path))
     root = path[: path.rfind("/") + 1]
+    own = (root + _WEIGHTS, f"{root}assets/", "__MACOSX/")
+    others = [name for name in archive.entries if not name.startswith(own)]
+    if any(WEIGHTS_SUFFIX.search(name) and not _SHARD.search(name) for name in others):
+        return None  # an archive of several checkpoints
 
     def member(name: str) -> Input:
         return file.inner(archive.member(root + name))

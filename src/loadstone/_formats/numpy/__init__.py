@@ -7,7 +7,7 @@ from typing import Any
 from loadstone._engine.threads import run_all
 from loadstone._errors import warn
 from loadstone._formats.numpy import header
-from loadstone._formats.reading import Input
+from loadstone._formats.reading import WEIGHTS_SUFFIX, Input
 from loadstone._storage.zip import Archive
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
@@ -16,6 +16,7 @@ from loadstone._trees.naming import unique
 
 SUFFIX = ".npy"
 _SMALL_FILE = 1 << 20
+_USUAL_HEADER = 128
 _MEMBER_COST = 80  # in opcodes, by the time that one takes
 
 
@@ -25,8 +26,10 @@ def read(file: Input) -> Contents | None:
     archive = file.archive
     if archive is None:
         return None
-    if any(name.endswith(SUFFIX) for name in archive.entries):
-        return _read_npz(file, archive)
+    others = [name for name in archive.entries if not name.endswith(SUFFIX)]
+    if len(others) < len(archive.entries):
+        is_folder = any(map(WEIGHTS_SUFFIX.search, others)) and not file.name.endswith(".npz")
+        return None if is_folder else _read_npz(file, archive)
     is_empty = not archive.entries and not file.name.lower().endswith(".zip")
     return Contents("npz", {}) if is_empty else None
 
@@ -36,17 +39,15 @@ def _read_npy(file: Input) -> Contents:
 
     source, what = file.source, "the array"
     value, end = describe(file, source, header.parse(file, source, file.head, what), what)
-    if end < source.size:
-        warn(
-            f"{file.label}: {source.size - end:,} bytes follow the first array in the file, "
-            "and were not read."
-        )
+    file.span = range(end)
     return Contents("npy", value)
 
 
 def _read_npz(file: Input, archive: Archive) -> Contents:
     from loadstone._formats.numpy.arrays import describe, hold
 
+    for *_, stored_size, _, _ in archive.entries.values():
+        file.usage.earn(stored_size - _USUAL_HEADER)
     header.charge(file, _MEMBER_COST * len(archive.entries))
     tree: dict[str, Any] = {}
     repeats: dict[str, int] = {}

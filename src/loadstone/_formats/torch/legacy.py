@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from loadstone._engine.stored import Stored
-from loadstone._errors import GET_AGAIN, DamagedError, FormatError, warn
+from loadstone._errors import GET_AGAIN, DamagedError, FormatError
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.storages import make_storage, storage_kind, unknown_kind
 from loadstone._formats.torch.vocabulary import VALUES
@@ -61,7 +61,7 @@ def storage_view(storage: Tensor, offset: Any, count: Any, file: str) -> Tensor:
     return storage[offset : offset + count]
 
 
-def _is_legacy(head: bytes) -> bool:
+def is_legacy(head: bytes) -> bool:
     # The magic number follows nothing, a protocol, or a protocol and a frame.
     return any(head.startswith(_SPELLINGS, skip) for skip in (0, 2, 11))
 
@@ -78,7 +78,9 @@ def _skip_preamble(source: Source, usage: LimitUsage, vocabulary: Vocabulary) ->
     return unpickle(source, at, usage, vocabulary)[1]
 
 
-def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> Any:
+def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> tuple[Any, int]:
+    """The saved value, and the offset after its storages."""
+
     def damaged(what: str) -> DamagedError:
         return DamagedError(source.name, f"{what}. {GET_AGAIN}")
 
@@ -96,6 +98,8 @@ def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> Any:
                     usage.opcodes += _STORAGE_COST + len(name) // 64
                 else:
                     data[name] = _Data(source, count, known[0].itemsize)
+                    if source is source.root:  # else the pickle around it has counted its bytes
+                        usage.earn(data[name].size)
                 storage = make_storage(data[name], kind)
                 match rest:
                     case [] | [None]:
@@ -116,9 +120,7 @@ def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> Any:
         data[key].start = at + 8
         at += 8 + data[key].size
     source.require(0, at, "the last storage")
-    if _is_legacy(source.read(at, min(64, source.size - at))):
-        warn(f"{source.name}: a second checkpoint follows the first in the file, and was not read.")
-    return tree
+    return tree, at
 
 
 def _from_bytes(builder: Builder, args: tuple[Any, ...]) -> Any:
@@ -126,8 +128,8 @@ def _from_bytes(builder: Builder, args: tuple[Any, ...]) -> Any:
     builder.charge(_FILE_COST)
     source = data_source(builder, args[0] if len(args) == 1 else None)
     storage = None
-    if _is_legacy(source.read(0, min(64, source.size))):
-        storage = _load(source, builder.usage, VALUES)
+    if is_legacy(source.read(0, min(64, source.size))):
+        storage, _ = _load(source, builder.usage, VALUES)
     if type(storage) is not Tensor:
         raise builder.damaged("a pickled storage is not one")
     return storage
@@ -138,6 +140,8 @@ TORCH = VALUES | Vocabulary({_FROM_BYTES: _from_bytes}, takes_data=frozenset({_F
 
 
 def read(file: Input) -> Contents | None:
-    if not _is_legacy(file.head):
+    if not is_legacy(file.head):
         return None
-    return Contents("torch-legacy", _load(file.source, file.usage, TORCH))
+    tree, end = _load(file.source, file.usage, TORCH)
+    file.span = range(end)
+    return Contents("torch-legacy", tree)

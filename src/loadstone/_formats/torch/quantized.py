@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from loadstone._codecs.bits import unpack
 from loadstone._dtypes import DTYPES, FLOAT32, UINT8
 from loadstone._engine.boxes import Shape, c_strides
 from loadstone._engine.computed import Blockwise, Elementwise
@@ -29,9 +30,7 @@ class _Unpacked(Blockwise):
     __slots__ = ()
 
     def decode(self, *rows: Array) -> Array:
-        bits = 8 // self.shape[-1]
-        fields: Array = rows[0] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-        return fields
+        return unpack(rows[0].reshape(-1), 8 // self.shape[-1]).reshape(len(rows[0]), -1)
 
 
 class PerTensor(Elementwise):

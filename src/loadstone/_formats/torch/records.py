@@ -5,19 +5,22 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from loadstone._errors import FormatError
+from loadstone._engine.node import Unreadable
+from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.legacy import TORCH
 from loadstone._formats.torch.storages import make_storage, storage_kind
+from loadstone._pickles import embedded
 from loadstone._pickles.machine import unpickle
 from loadstone._pickles.objects import Vocabulary
 from loadstone._storage.base import Source
 from loadstone._storage.zip import Archive
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, dtype_of
 from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 _NEWEST = 10
+_SAMPLE = 4096
 
 
 class Records:
@@ -69,6 +72,8 @@ class Records:
 
         storages: dict[tuple[str, Any], Tensor] = {}  # each is named once for each of its views
 
+        hollow = pickle.checksum is not None and self._is_hollow(folder)
+
         def persistent(key: Any) -> Any:
             if type(key) is not tuple or len(key) < 5 or type(key[0]) is not str:
                 return Opaque("persistent_id", (key,))
@@ -76,11 +81,54 @@ class Records:
                 raise self.file.damaged("a storage is not described as torch describes one")
             which = key[2], storage_kind(key[1])
             if which not in storages:
-                storages[which] = make_storage(self.source(folder + key[2]), key[1], self.byteorder)
+                source = self.source(folder + key[2])
+                storages[which] = make_storage(source, key[1], self.byteorder)
+                if hollow and source.size and not source.checksum:
+                    storages[which] = _never_written(self.file.label, storages[which])
+                self.file.usage.earn(source.size)
             return storages[which]
 
-        return unpickle(pickle, 0, self.file.usage, vocabulary, persistent)[0]
+        # Where loadstone wrote the file, bytes are what its caller saved, and come back as such.
+        token = embedded.reader.set(None if self._is_ours() else embedded.reader.get())
+        try:
+            return unpickle(pickle, 0, self.file.usage, vocabulary, persistent)[0]
+        finally:
+            embedded.reader.reset(token)
+
+    def _is_ours(self) -> bool:
+        """Torch has written an id since it has written the byte order."""
+        has_id = ".data/serialization_id" in self
+        return self.root == "archive/" and "byteorder" in self and not has_id
+
+    def _is_hollow(self, folder: str) -> bool:
+        """Whether skip_data() left the storages unwritten, and nobody has filled them in since.
+
+        It gives them a CRC of zero, in a file whose other records have their real ones.
+        """
+        start = self.root + folder
+        skipped = [
+            self.archive.member(name, zero_is_none=True)
+            for name, (_, _, _, crc, _, size, _) in self.archive.entries.items()
+            if not crc and size and name.startswith(start)
+        ]
+        return bool(skipped) and not any(map(_has_values, skipped))
 
     def contents(self, format_name: str, tree: Any) -> Contents:
         members = partial(self.archive.members, zero_is_none=True)
         return Contents(format_name, tree, records=[members])
+
+
+def _has_values(storage: Source) -> bool:
+    """Whether its start, middle or end is other than zeros."""
+    size = min(_SAMPLE, storage.size)
+    places = {0, (storage.size - size) // 2, storage.size - size}
+    return any(storage.read(place, size) != bytes(size) for place in places)
+
+
+def _never_written(label: str, storage: Tensor) -> Tensor:
+    error = DamagedError(
+        label,
+        "its values were never written: the file was saved under torch.serialization.skip_data(). "
+        "Save it again without that.",
+    )
+    return Tensor(Unreadable(storage.shape, dtype_of(storage), error), storage.encoding)

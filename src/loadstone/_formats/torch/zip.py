@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from loadstone._formats.reading import Input
+from loadstone._formats.reading import WEIGHTS_SUFFIX, Input
 from loadstone._formats.torch import script
 from loadstone._formats.torch.records import Records
 from loadstone._storage.zip import Archive
 from loadstone._trees.contents import Contents
+
+_OWN = ("data.pkl", "constants.pkl")
 
 
 def find_root(archive: Archive, record: str) -> str | None:
@@ -31,6 +33,9 @@ def read(file: Input) -> Contents | None:
     if f"{root.partition('/')[0]}/.data/extern_modules" in archive:  # a torch.package
         return None
     records = Records(file, archive, root)
+    if "version" not in records and ".data/version" not in records:
+        if any(WEIGHTS_SUFFIX.search(name) and not name.endswith(_OWN) for name in archive.entries):
+            return None  # an archive of checkpoints, one of which is called data.pkl
     if "constants.pkl" in records:
         return script.read(records)
     old_folder = f"{root}tensors/"  # PyTorch 1.4's
