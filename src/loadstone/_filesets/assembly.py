@@ -64,7 +64,7 @@ def _assemble_folder(listing: Listing) -> Assembled:
             if not has_own and listing.has(hub_names.CONFIG):
                 return found._replace(model_folder=listing)
             return found
-        name = search.find(listing.folder, "")
+        name = runs.latest_file(listing) or search.find(listing.folder, "")
     found = _weights(listing, name)
     return found._replace(components=parts) if parts else found
 
