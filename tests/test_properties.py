@@ -125,16 +125,20 @@ def test_casts_match_torch(old, new):
 @pytest.mark.parametrize("old", ["bfloat16", "float16"])
 @pytest.mark.parametrize("new", ["bfloat16", "float16", "float32", "float64", "float8_e4m3fn"])
 def test_long_casts_of_every_16_bit_value_match_torch(old, new):
-    """These go through a table, for as long as no value is out of range."""
+    """Some go through a table, for as long as no value is out of range."""
     every = torch.arange(1 << 16).to(torch.int16).view(getattr(torch, old))
     largest = torch.finfo(getattr(torch, new)).max
     fitting = every[every.double().abs() <= largest].repeat(8)
     for tensor in (fitting, torch.cat([fitting, every[~every.isnan()]])):
         with warnings.catch_warnings(record=True, action="always") as caught:
             ours = loadstone.open(torch_bytes(tensor))["tensor"].astype(new).read()
-        assert_same(ours, to_numpy(tensor.to(getattr(torch, new))))
+        theirs = tensor.to(getattr(torch, new))
+        assert_same(ours, to_numpy(theirs))
         narrower = largest < torch.finfo(tensor.dtype).max
-        assert bool(caught) == (narrower and tensor is not fitting)
+        overflows = narrower and tensor is not fitting
+        flushes = bool(theirs.double().count_nonzero() <= 0.9 * tensor.double().count_nonzero())
+        assert any("overflow" in str(warning.message) for warning in caught) == overflows
+        assert len(caught) == overflows + flushes
 
 
 @pytest.mark.parametrize("seed", range(40))
