@@ -238,6 +238,18 @@ def test_hashes_of_the_tensors_stay_only_while_they_are_true(options):
     assert metadata_of("out.safetensors") == (others if options else others | own)
 
 
+@pytest.mark.parametrize("others", [{}, {"a": "1"}, {"z": "1"}])
+def test_an_edit_in_place_drops_those_hashes(others):
+    loadstone.save(
+        {"w": np.ones(2)}, "m.safetensors", metadata={"md5": "1", "sha256": "2", **others}
+    )
+    with loadstone.open("m.safetensors", "r+") as one, loadstone.open("m.safetensors", "r+") as two:
+        assert "md5" in metadata_of("m.safetensors")
+        one["w"][0] = two["w"][1] = 5
+    assert (metadata_of("m.safetensors") or {}) == others
+    assert load_file("m.safetensors")["w"].tolist() == [5, 5]
+
+
 def test_a_pipeline_converts_component_by_component():
     import diffusers
 

@@ -8,6 +8,7 @@ from typing import Any
 from loadstone._engine.stored import Stored
 from loadstone._errors import FormatError, UsageError
 from loadstone._formats import safetensors
+from loadstone._formats.hashes import blanked, own_hashes
 from loadstone._formats.reading import Input
 from loadstone._formats.resealing import Resealer
 from loadstone._limits import Limits, LimitUsage
@@ -54,6 +55,9 @@ def _allow_edits(model: Model, folder: Folder) -> None:
         if (size := safetensors.header_size(file)) is not None:
             root.sums = Resealer(file, size)
             root.follow(8 + size)
+            if stale := own_hashes(model.metadata):
+                head = root.read(0, 8 + size)
+                root.edited_head = head[:8] + blanked(head[8:], stale)
         elif model.format == "npy" and stored[0].source is root and len(stored) == 1:
             root.follow(stored[0].span()[0])
         else:

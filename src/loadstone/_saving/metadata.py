@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterable
 
 from loadstone._engine.stored import Stored
 from loadstone._formats.writing import Layout
 from loadstone._models.model import Model
 from loadstone._storage.base import Root
-
-# The hashes of a file's own tensors: ModelSpec's, kohya's, and the plain names. Those such as
-# ss_sd_model_hash are of other files, and stay true.
-_OWN_HASH = re.compile(
-    r"sshs_\w*hash|(modelspec\.|model_|weights?_|tensors?_|data_|content_|file_)?"
-    r"(hash(_\w+)?|checksum|(sha\d*|md5|blake\d\w?|crc32)(_?(hash|sum))?)",
-    re.IGNORECASE,
-)
 
 
 def text_metadata(model: Model) -> dict[str, str]:
@@ -31,10 +21,6 @@ def text_metadata(model: Model) -> dict[str, str]:
 def is_from_torch(model: Model) -> bool:
     modules = (module for module, _ in model.origin.imports)
     return model.format.startswith("torch") or any(name.startswith("torch") for name in modules)
-
-
-def own_hashes(keys: Iterable[str]) -> list[str]:
-    return list(filter(_OWN_HASH.fullmatch, keys))
 
 
 def keeps_bytes(model: Model, layout: Layout) -> bool:

@@ -10,6 +10,7 @@ from loadstone._dtypes import DType
 from loadstone._errors import MismatchError, UsageError
 from loadstone._filesets import hub_names
 from loadstone._filesets.hub_names import ADAPTER_CONFIG, MODULES, PIPELINE_INDEX, Loader
+from loadstone._formats.hashes import own_hashes
 from loadstone._formats.writing import Document
 from loadstone._models import components, ties
 from loadstone._models.assets import Assets, render_json
@@ -215,7 +216,7 @@ class Planner:
         self, model: Model, document: Document, max_shard_size: int | None
     ) -> Document:
         values, writer = document.metadata or {}, self.target.writer
-        hashes = metadata.own_hashes(values) if self.options.metadata is None else []
+        hashes = own_hashes(values) if self.options.metadata is None else []
         if not hashes or writer.format != "safetensors":
             return document
         layout = writer.plan(document)

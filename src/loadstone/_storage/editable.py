@@ -30,6 +30,8 @@ class EditableFile(File):
 
     writable = False
     sums: Sums | None = None
+    edited_head: bytes | None = None
+    """What the first edit, by any process, makes of the head."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -60,9 +62,10 @@ class EditableFile(File):
         with self._head_lock:
             stamp, head = stamp_of(os.fstat(descriptor.number)), bytearray(len(self._head or b""))
             same = complete and stamp[:2] == self._stamp[:2]
-            if not same or not descriptor.read_into(0, memoryview(head)) or head != self._head:
+            same = same and descriptor.read_into(0, memoryview(head))
+            if not same or head not in (self._head, self.edited_head):
                 raise self._changed()
-            self._stamp = stamp
+            self._stamp, self._head = stamp, head
 
     def _changed(self) -> SourceError:
         return SourceError(
@@ -83,6 +86,10 @@ class EditableFile(File):
             with contextlib.closing(descriptor), _locked(descriptor):
                 self._require_layout(descriptor)
                 self._edited = True
+                with self._head_lock:
+                    if self.edited_head:
+                        descriptor.write(0, memoryview(self.edited_head))
+                        self._head, self.edited_head = bytearray(self.edited_head), None
                 yield descriptor
 
     def record(self, descriptor: Descriptor, start: int, value: int) -> None:
