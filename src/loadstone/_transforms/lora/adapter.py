@@ -72,8 +72,8 @@ def read_adapter(model: Model) -> Adapter:
         if found := _ROLE.search(plain):
             module = _WRAPPER.sub("", plain[: found.start()])
             taken, key = changes.setdefault(module, Change(module)).names, str(found.lastgroup)
-        elif ".original_module." in name:
-            continue  # the base's own, which PEFT keeps beside a copy and does not run
+        elif _is_surplus(name, model):
+            continue
         else:
             taken, key = replacements, _WRAPPER.sub("", plain)
         if taken.setdefault(key, name) != name:
@@ -93,6 +93,12 @@ def read_adapter(model: Model) -> Adapter:
     adapter = Adapter(model, list(changes.values()), replacements, options.get(""))
     _set_scalings(adapter, options)
     return adapter
+
+
+def _is_surplus(name: str, model: Model) -> bool:
+    """Beside a trained copy, PEFT may save it again, and the original that it no longer runs."""
+    is_repeat = ".modules_to_save." in name and _WRAPPER.sub("", name) in model.tensors
+    return is_repeat or ".original_module." in name
 
 
 def _options(model: Model) -> dict[str, Options]:
