@@ -1,3 +1,6 @@
+import io
+import struct
+
 """Keras files, and the ways in which HDF5 can store a dataset."""
 
 import pickle
@@ -140,3 +143,23 @@ def test_a_cut_file_and_a_missing_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(loadstone.FormatError, match="pip install h5py"):
         loadstone.open(data)
+
+
+def old_style_file():
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file.attrs["backend"] = "tensorflow"
+        file["dense/kernel"] = np.ones((2, 2), np.float32)
+    return bytearray(buffer.getvalue())
+
+
+def test_damage_that_would_make_hdf5_loop_is_an_error():
+    strings, siblings, names = (old_style_file() for _ in range(3))
+    strings[strings.index(b"GCOL") + 24] ^= 0xFF
+    node = siblings.index(b"TREE")
+    struct.pack_into("<Q", siblings, node + 16, node)
+    free, data = struct.unpack_from("<QQ", names, names.index(b"HEAP") + 16)
+    struct.pack_into("<Q", names, data + free, free)
+    for damaged in (strings, siblings, names):
+        with pytest.raises(loadstone.DamagedError, match=r"HDF5 .* is garbled"):
+            loadstone.open(damaged)

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from loadstone._errors import GET_AGAIN, DamagedError, LoadstoneError, missing_extra
+from loadstone._formats.keras.structures import SUPERBLOCK, Structures
 from loadstone._storage.base import Source
 
 _BLOCKS = 256
 # The exceptions to which h5py maps the errors of the HDF5 library.
-_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError)
+_FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
 
 
 class _View(io.RawIOBase):
@@ -22,6 +23,7 @@ class _View(io.RawIOBase):
         self._source, self._at = source, 0
         self._step = min(source.root.run, 1 << 16)
         self._blocks: dict[int, bytes] = {}
+        self._structures = Structures(source, self._small)
         self.failure: LoadstoneError | None = None
 
     def seek(self, offset: int, whence: int = 0) -> int:
@@ -36,17 +38,25 @@ class _View(io.RawIOBase):
         try:
             if len(target) > self._step:
                 self._source.read_into(self._at, target)
-            elif target:
-                index, skip = divmod(self._at, self._step)
-                data = self._block(index)[skip : skip + len(target)]
-                if len(data) < len(target):
-                    data += self._block(index + 1)[: len(target) - len(data)]
-                target[:] = data
+            else:
+                target[:] = self._small(self._at, len(target))
+            self._structures.check(self._at, bytes(target[: len(SUPERBLOCK)]))
         except LoadstoneError as error:
             self.failure = error
             raise
         self._at += len(target)
         return len(target)
+
+    def _small(self, offset: int, size: int) -> bytes:
+        """Up to a block's worth of bytes, or fewer at the end of the source."""
+        size = min(size, self._source.size - offset)
+        if size <= 0:
+            return b""
+        index, skip = divmod(offset, self._step)
+        data = self._block(index)[skip : skip + size]
+        return (
+            data if len(data) == size else data + self._small(offset + len(data), size - len(data))
+        )
 
     def _block(self, index: int) -> bytes:
         if index not in self._blocks:
