@@ -133,10 +133,34 @@ def test_bad_sparse(indices, shape, error):
         loadstone.load(sparse_model(np.ones(1, np.float32), indices, shape))
 
 
-def test_weights_in_constant_nodes_are_pointed_out():
-    node = helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(WEIGHT))
-    with pytest.warns(UserWarning, match="2.4 kB of its values are in Constant nodes"):
-        assert loadstone.load(model(nodes=[node]).SerializeToString()) == {}
+def constant(name, **value):
+    return helper.make_node("Constant", [], [name], **value)
+
+
+def test_constants_are_listed_wherever_they_are():
+    tensor = numpy_helper.from_array(WEIGHT)
+    branch = helper.make_graph([constant("w", value=numpy_helper.from_array(-WEIGHT))], "", [], [])
+    nodes = [
+        constant("w", value=tensor),
+        constant("floats", value_floats=[0.5, -0.0]),
+        constant("int", value_int=-3),
+        helper.make_node("If", ["flag"], ["y"], then_branch=branch),
+        helper.make_node("Custom", [], ["z"], table=tensor, axes=[0]),
+        helper.make_node("LinearRegressor", [], ["r"], domain="ai.onnx.ml", coefficients=[2.0]),
+    ]
+    proto = model(nodes=nodes)
+    proto.functions.append(helper.make_function("", "f", [], ["w"], nodes[:1], []))
+    expected = {
+        **dict.fromkeys(("w", "z.table", "f.w"), WEIGHT),
+        "w#2": -WEIGHT,
+        "floats": np.array([0.5, -0.0], np.float32),
+        "int": np.array(-3),
+        "r.coefficients": np.array([2], np.float32),
+    }
+    loaded = loadstone.load(proto.SerializeToString())
+    assert loaded.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_same(loaded[name], array)
 
 
 def write_external(path, *names, **place):
