@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from math import prod
 
 from loadstone._errors import MismatchError, UsageError
@@ -22,13 +23,14 @@ class Rearrangement:
     def __init__(self, text: str) -> None:
         self._text = text
         self._sizes: dict[str, int] = {}
-        sides = re.sub(r"\s*=\s*", "=", text).split("->")
+        sides = "=".join(map(str.strip, text.split("="))).split("->")
         if len(sides) != 2:
             raise self._refusal("needs one '->', as in 'a b c -> (a b) c'")
         self._before, self._after = map(self._parse, sides)
         self._merges_rest = re.search(r"\([^()]*\.\.\.", sides[1]) is not None
         before, after = _flat(self._before), _flat(self._after)
-        if odd := [n for n in dict.fromkeys(before + after) if not _once_each(n, before, after)]:
+        left, right = Counter(before), Counter(after)
+        if odd := [name for name in left | right if not left[name] == right[name] == 1]:
             raise self._refusal(f"must have {some(odd)} once on each side")
         for group in self._before:
             unknown = [name for name in group if name not in self._sizes]
@@ -85,10 +87,6 @@ class Rearrangement:
 
 def _flat(side: Side) -> list[str]:
     return [name for group in side for name in group]
-
-
-def _once_each(name: str, before: list[str], after: list[str]) -> bool:
-    return before.count(name) == after.count(name) == 1
 
 
 def _spread(side: Side, rest: list[str], *, merge: bool) -> Side:

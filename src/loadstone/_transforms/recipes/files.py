@@ -15,7 +15,7 @@ from loadstone._formats.reading import decode_text
 from loadstone._text import quoted, suggestion
 from loadstone._transforms.recipes.rule import STEPS, Rule
 
-_MOST_BYTES = 4 << 20
+_MOST_BYTES = 32 << 20  # a rule for each of 200,000 names
 _RULE_KEYS = [field.name for field in dataclasses.fields(Rule)]
 
 
@@ -44,7 +44,7 @@ def read(name_or_path: str | os.PathLike[str]) -> str:
 
 def parse(text: str) -> tuple[list[Rule], dict[str, Any]]:
     """The rules and the metadata."""
-    lines = re.split(r"\r*\n|\r", text)
+    lines = re.split(r"\r{0,2}\n|\r", text)
     try:
         document = tomllib.loads("\n".join(lines))
     except (ValueError, RecursionError) as error:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from loadstone._errors import MismatchError
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import counted, quoted, some
+from loadstone._transforms.recipes.lookup import RuleLookup
 from loadstone._transforms.recipes.patterns import Captures
 from loadstone._transforms.recipes.rule import Rule
 
@@ -29,24 +30,30 @@ class _Use(NamedTuple):
     names: list[list[str]]
 
 
-def run(rules: Sequence[Rule], given: Mapping[str, Traced], label: str | None) -> dict[str, Traced]:
-    """The targets, in the order of their sources. One error tells of every fault."""
+def run(
+    rules: Sequence[Rule], given: Mapping[str, Traced], label: str | None, spared: Collection[str]
+) -> dict[str, Traced]:
+    """The targets, in the order of their sources. One error tells of every fault.
+
+    What comes from the original names in `spared` is never cast.
+    """
     uses, untaken = _assign(rules, given)
     made: dict[str, Traced] = {}
     makers: dict[str, list[str]] = {}
     misfits: dict[str, list[str]] = {}
     for use in uses:
         names = [name for found in use.names for name in found]
+        sources = tuple(dict.fromkeys(old for name in names for old in given[name].sources))
         try:
             targets = [pattern.spell(use.captures) for pattern in use.rule._targets]
             for target in targets:
                 makers.setdefault(target, []).append(f"rule {use.number} from {_every(names)}")
             _require_complete(use)
-            results = use.rule._make([given[name].tensor for name in names])
+            is_spared = any(old in spared for old in sources)
+            results = use.rule._make([given[name].tensor for name in names], spared=is_spared)
         except MismatchError as error:
             misfits.setdefault(f"{str(error).rstrip('.')} (rule {use.number})", []).extend(names)
             continue
-        sources = tuple(dict.fromkeys(old for name in names for old in given[name].sources))
         earlier = dict.fromkeys(given[name].steps for name in names)
         for target, (tensor, steps) in zip(targets, results, strict=True):
             made[target] = Traced(tensor, sources, (*(s for e in earlier for s in e), *steps))
@@ -69,20 +76,21 @@ def run(rules: Sequence[Rule], given: Mapping[str, Traced], label: str | None) -
 def _assign(rules: Sequence[Rule], given: Mapping[str, Traced]) -> tuple[list[_Use], list[str]]:
     """Give each name to the first rule that matches it. Also returns the names left over."""
     uses: dict[object, _Use] = {}
-    untaken = []
+    lookup, untaken = RuleLookup(rules), []
     for name in given:
-        for number, rule in enumerate(rules, 1):
-            if found := rule._match(name):
-                place, captures = found
-                if rule.concatenate is not None:
-                    use = _Use(number, rule, captures, [[] for _ in rule._sources])
-                    key = number, frozenset(captures.items())
-                    uses.setdefault(key, use).names[place].append(name)
-                elif not rule.drop:
-                    uses[name] = _Use(number, rule, captures, [[name]])
-                break
-        else:
+        found = lookup.first(name)
+        if found is None:
             untaken.append(name)
+            continue
+        number, place, captures = found
+        rule = rules[number - 1]
+        if rule.concatenate is not None:
+            key = number, frozenset(captures.items())
+            if key not in uses:
+                uses[key] = _Use(number, rule, captures, [[] for _ in rule._sources])
+            uses[key].names[place].append(name)
+        elif not rule.drop:
+            uses[name] = _Use(number, rule, captures, [[name]])
     return list(uses.values()), untaken
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
 
 from loadstone._errors import MismatchError, UsageError
+from loadstone._lazy import cached_property
 from loadstone._text import quoted
 
 Captures = dict[str, str]
@@ -17,6 +19,8 @@ _TOKEN = re.compile(r"\{\{|\}\}|\{[^{}]*\}|\*+|[^{}*]+|.", re.DOTALL)
 _FIELD = re.compile(r"\{ *([^\W\d]\w*) *(?:([+-]) *([0-9]{1,9}) *|:(.+))?\}")
 _NUMBER = "[0-9]{1,18}"
 _MOST_EXAMPLES = 256
+_MOST_BACKTRACKING = 20_000  # ways to share a name out among the fields
+_MOST_FIELDS = 100
 
 
 class _Field(NamedTuple):
@@ -24,10 +28,9 @@ class _Field(NamedTuple):
     offset: int | None = None
     choices: tuple[str, ...] = ()
 
-    @property
-    def regex(self) -> str:
+    def regex(self, escape: Callable[[str], str]) -> str:
         if self.choices:
-            return "|".join(map(re.escape, self.choices))
+            return "|".join(map(escape, self.choices))
         if self.offset is not None:
             return _NUMBER
         return ".*" if self.name.startswith("*") else "[^./]+"
@@ -49,19 +52,53 @@ class Pattern:
         self.text = text
         self._parts = list(_parse(text))
         self._fields = [part for part in self._parts if isinstance(part, _Field)]
+        if len(self._fields) > _MOST_FIELDS:
+            raise UsageError(f"the pattern {quoted(text)} has more than {_MOST_FIELDS} fields.")
         self.names = {field.name for field in self._fields}
         self.has_choices = any(field.choices for field in self._fields)
-        self._regex = re.compile(
-            "".join(re.escape(p) if isinstance(p, str) else f"({p.regex})" for p in self._parts),
-            re.DOTALL,
-        )
+        self.texts = [part for part in self._parts if isinstance(part, str)]
+        """The pieces that stand for themselves."""
+
+    def _expression(self, escape: Callable[[str], str]) -> str:
+        parts = (escape(p) if isinstance(p, str) else f"({p.regex(escape)})" for p in self._parts)
+        return "(?s)" + "".join(parts)
+
+    @cached_property
+    def _backtracking(self) -> re.Pattern[str]:
+        return re.compile(self._expression(re.escape))
+
+    def _values(self, name: str) -> Sequence[str] | None:
+        """What each field matches. Python's own engine is quicker, where it cannot run away."""
+        if not self._fields:
+            return () if name == "".join(self.texts) else None
+        ways = prod(len(field.choices) or len(name) + 1 for field in self._fields[:-1])
+        if ways <= _MOST_BACKTRACKING:
+            found = self._backtracking.fullmatch(name)
+            return found and found.groups()
+        found = self._linear.fullmatch(name.encode(errors="surrogatepass"))
+        return found and [value.decode(errors="surrogatepass") for value in found.groups()]
+
+    @cached_property
+    def _linear(self) -> Any:
+        import re2
+
+        options = re2.Options()
+        options.log_errors = False
+        expression = self._expression(lambda text: "".join(f"\\x{{{ord(c):x}}}" for c in text))
+        try:
+            return re2.compile(expression.encode(), options)
+        except re2.error:
+            raise UsageError(f"the pattern {quoted(self.text)} is too long. Shorten it.") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pattern, (self.text,)
 
     def match(self, name: str) -> Captures | None:
-        found = self._regex.fullmatch(name)
+        found = self._values(name)
         if found is None:
             return None
         captures: Captures = {}
-        for field, value in zip(self._fields, found.groups(), strict=True):
+        for field, value in zip(self._fields, found, strict=True):
             if field.offset is not None:
                 if int(value) < field.offset:
                     return None

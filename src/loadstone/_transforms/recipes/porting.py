@@ -12,7 +12,7 @@ from loadstone._transforms.recipes.recipe import Recipe, trace
 
 def port(model: Model, recipes: Sequence[Recipe]) -> Model:
     """A recipe maps tensors, so the plain values stay behind."""
-    made = trace(recipes, model.tensors)
+    made = trace(recipes, model.tensors, model)
     if not made:
         raise MismatchError(model.label, f"the recipe leaves nothing to write. {model.overview()}")
     ported = model.deriving(

@@ -9,9 +9,12 @@ from typing import TypeAlias
 
 from loadstone._errors import LoadstoneError, UsageError
 from loadstone._limits import DEFAULT_LIMITS
+from loadstone._models.model import Model
 from loadstone._tensors.tensor import Tensor, bare
 from loadstone._text import quoted
+from loadstone._transforms.cast import never_cast
 from loadstone._transforms.recipes import files
+from loadstone._transforms.recipes.lookup import RuleLookup
 from loadstone._transforms.recipes.mapping import Traced, run
 from loadstone._transforms.recipes.rule import Rule
 from loadstone._trees.collect import collect
@@ -23,6 +26,17 @@ class Recipe:
 
     Each name goes to the first rule that matches it. Called on a mapping of tensors, a recipe
     returns another, and reads nothing. `convert` adds `metadata` to that of the file it writes.
+
+    Args:
+        rules: The rules, in the order in which they are tried.
+        metadata: Text for the metadata of the file that is written.
+
+    Raises:
+        UsageError: A rule can never match, because an earlier one takes all its names.
+
+    Example:
+        >>> recipe = loadstone.Recipe([loadstone.Rule("module.*", "*")])
+        >>> loadstone.convert("last.ckpt", "model.safetensors", recipe=recipe)
     """
 
     def __init__(self, rules: Iterable[Rule], *, metadata: Mapping[str, str] | None = None) -> None:
@@ -38,7 +52,21 @@ class Recipe:
 
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str]) -> Recipe:
-        """A built-in recipe, or one from a TOML file."""
+        """Read a built-in recipe, or one from a TOML file.
+
+        Args:
+            name_or_path: A built-in's name, or the path of a file.
+
+        Returns:
+            The recipe, checked.
+
+        Raises:
+            MissingFileError: There is no such built-in recipe or file.
+            UsageError: The file is not a valid recipe.
+
+        Example:
+            >>> loadstone.Recipe.load("bert-google-tf1")
+        """
         label = os.fsdecode(name_or_path)
         text = files.read(name_or_path)
         try:
@@ -51,14 +79,29 @@ class Recipe:
 
     @property
     def rules(self) -> tuple[Rule, ...]:
+        """The rules, in order."""
         return self._rules
 
     @property
     def metadata(self) -> Mapping[str, str]:
+        """What `convert` adds to the metadata of the file that it writes."""
         return MappingProxyType(self._metadata)
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Raises one MismatchError that lists every name that does not fit."""
+        """Apply the rules, lazily.
+
+        Args:
+            tensors: A `Checkpoint`, or any mapping of tensors or arrays.
+
+        Returns:
+            The target tensors by name, in the order of their sources.
+
+        Raises:
+            MismatchError: Some names do not fit. The one error lists them all.
+
+        Example:
+            >>> ported = recipe(loadstone.open("bert_model.ckpt"))
+        """
         return apply_recipes(self, tensors)
 
     def __repr__(self) -> str:
@@ -71,25 +114,17 @@ RecipeLike: TypeAlias = OneRecipe | Iterable[OneRecipe] | None
 
 def _require_reachable(rules: Sequence[Rule]) -> None:
     """A rule behind a wider one would never run, and its transpose would be silently missing."""
-    literal: dict[str, int] = {}  # looked up, because a generated table can have thousands
-    wide: list[tuple[int, Rule]] = []
+    lookup = RuleLookup(rules)
     for number, rule in enumerate(rules, 1):
         for pattern in rule._sources:
-            names = list(pattern.examples())
-            takers = [
-                literal.get(name) or next((n for n, other in wide if other._match(name)), None)
-                for name in names
-            ]
-            if all(takers) and not (rule.drop and rules[(takers[0] or 1) - 1].drop):
+            takers = (lookup.first(name, before=number) for name in pattern.examples())
+            taker = next(takers)
+            if taker and all(takers) and not (rule.drop and rules[taker.number - 1].drop):
                 raise UsageError(
                     f"rule {number} can never get {quoted(pattern.text)}, because rule "
-                    f"{takers[0]} takes it first. Put the narrower rule first; to give one "
+                    f"{taker.number} takes it first. Put the narrower rule first; to give one "
                     "tensor several names, use tie."
                 )
-        if any(pattern.names for pattern in rule._sources):
-            wide.append((number, rule))
-        else:
-            literal |= {pattern.spell({}): number for pattern in rule._sources}
 
 
 def as_recipes(recipe: RecipeLike) -> list[Recipe]:
@@ -107,15 +142,19 @@ def as_recipes(recipe: RecipeLike) -> list[Recipe]:
     return chain
 
 
-def trace(recipes: Sequence[Recipe], tensors: Mapping[str, Tensor]) -> dict[str, Traced]:
-    """Run a chain, keeping where each tensor came from."""
+def trace(
+    recipes: Sequence[Recipe], tensors: Mapping[str, Tensor], model: Model | None = None
+) -> dict[str, Traced]:
+    """Run a chain, keeping where each tensor came from. `model` is what they belong to."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"a recipe takes a mapping of tensors, not {type(tensors).__name__}")
     if not all(type(name) is str and type(value) is Tensor for name, value in tensors.items()):
         tensors = name_tensors(collect(tensors), DEFAULT_LIMITS)
     traced = {name: Traced(bare(tensor), (name,)) for name, tensor in tensors.items()}
+    casts = any(rule.dtype is not None for recipe in recipes for rule in recipe.rules)
+    spared = never_cast(model or tensors) if casts else ()
     for recipe in recipes:
-        traced = run(recipe.rules, traced, recipe._label)
+        traced = run(recipe.rules, traced, recipe._label, spared)
     return traced
 
 

@@ -13,8 +13,9 @@ from loadstone._lazy import cached_property
 from loadstone._tensors.combine import concatenate
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
+from loadstone._transforms.cast import rule_casts
 from loadstone._transforms.recipes.axes import Rearrangement
-from loadstone._transforms.recipes.patterns import Captures, Pattern
+from loadstone._transforms.recipes.patterns import Pattern
 
 STEPS = ("concatenate", "reshape", "transpose", "split")
 """The operations that move values, in the order in which they happen."""
@@ -29,6 +30,25 @@ class Rule:
     is a shape, or a formula such as "in heads size -> (heads size) in"; `transpose` is True for a
     matrix, or the new order of the axes; the axis `split` is cut into one part for each target,
     equally or by `ratio`; and `dtype` casts. With `drop`, the tensor is left out instead.
+
+    Args:
+        source: A pattern for the names that the rule takes, or a list of patterns.
+        target: The new name, which may use what the source captures; with `split`, a list.
+        concatenate: The axis along which to join the sources.
+        reshape: A shape, or a formula that names the axes.
+        transpose: True for a matrix, or the new order of the axes.
+        split: The axis to cut into one part for each target.
+        ratio: The relative sizes of those parts.
+        dtype: What to cast to. Like `--dtype`, it leaves counters and the parts of quantised
+            weights alone, and makes no float of an integer.
+        tie: Further names for the same tensor.
+        drop: Leave the tensor out.
+
+    Raises:
+        UsageError: The arguments contradict one another, or a pattern is malformed.
+
+    Example:
+        >>> loadstone.Rule("layer_{n}/kernel", "layers.{n}.weight", transpose=True)
     """
 
     source: str | Sequence[str]
@@ -99,8 +119,10 @@ class Rule:
             if target.has_choices:
                 return f"the target {quoted(target.text)} has choices. Write only {{name}} there."
         needy = self._targets + (self._sources if self.concatenate is not None else [])
-        for pattern, source in itertools.product(needy, self._sources):
-            if missing := sorted(pattern.names - source.names):
+        captured = set.intersection(*(source.names for source in self._sources))
+        for pattern in needy:
+            if missing := sorted(pattern.names - captured):
+                source = next(s for s in self._sources if missing[0] not in s.names)
                 what = "a * more" if missing[0].startswith("*") else f"{{{missing[0]}}}"
                 return (
                     f"{quoted(pattern.text)} has {what} that the source {quoted(source.text)} "
@@ -108,15 +130,11 @@ class Rule:
                 )
         return None
 
-    def _match(self, name: str) -> tuple[int, Captures] | None:
-        """Which of the sources matches first, and what it captures."""
-        for place, pattern in enumerate(self._sources):
-            if (captures := pattern.match(name)) is not None:
-                return place, captures
-        return None
+    def _make(self, sources: Sequence[Tensor], *, spared: bool) -> list[tuple[Tensor, list[str]]]:
+        """For each target and tie, its tensor and what was done. Raises MismatchError.
 
-    def _make(self, sources: Sequence[Tensor]) -> list[tuple[Tensor, list[str]]]:
-        """For each target and tie, its tensor and what was done. Raises MismatchError."""
+        What is `spared` is not cast.
+        """
         tensor, steps = sources[0], []
         if self.concatenate is not None:
             tensor = concatenate(sources, self.concatenate)
@@ -134,7 +152,7 @@ class Rule:
             made = [(tensor, steps)] * len(self._targets)
         else:
             made = [(part, [*steps, step]) for part, step in self._parts(tensor, self.split)]
-        if self.dtype is None:
+        if self.dtype is None or spared or not rule_casts(tensor, as_dtype(self.dtype)):
             return made
         return [(part.astype(self.dtype), [*done, f"cast to {self.dtype}"]) for part, done in made]
 
