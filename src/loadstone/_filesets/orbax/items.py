@@ -11,12 +11,14 @@ from loadstone._filesets.orbax import MANIFEST, STEP_FILE, TREE_FILE, is_tree
 from loadstone._filesets.orbax.tree import read_tree
 from loadstone._filesets.rank_files import RankReader, holds
 from loadstone._filesets.runs import is_uncommitted
+from loadstone._text import quoted
 from loadstone._trees.contents import Contents
 
 _KIND = "an Orbax checkpoint"
 _TREE_MARKS = {TREE_FILE, MANIFEST, "_sharding", "ocdbt.process_0"}
 _TREE_HANDLER = re.compile(r"PyTree|Standard", re.IGNORECASE)
 _JSON_FILE, _ARRAY_FILE = "metadata", "checkpoint"
+_RANDOM_KEY = "jax_random_key"  # the tree inside the item of a JAX key
 
 
 def read_checkpoint(listing: Listing) -> Contents:
@@ -33,12 +35,20 @@ def read_checkpoint(listing: Listing) -> Contents:
         folder = listing.child(name) if is_tree(listing, name) else None
         if folder:
             trees[name] = read_tree(folder)
+        elif listing.has(f"{name}/{_RANDOM_KEY}/{TREE_FILE}"):
+            key = listing.child(f"{name}/{_RANDOM_KEY}")
+            trees[name] = key and read_tree(key)
         elif _TREE_HANDLER.search(handler):
-            raise reader.missing(f"the item {name!r}")
+            raise reader.missing(f"the item {quoted(name)}")
         elif listing.has(f"{name}/{_ARRAY_FILE}"):
             trees[name] = reader.read(f"{name}/{_ARRAY_FILE}").contents.tree
         elif "json" in handler.lower() and listing.has(f"{name}/{_JSON_FILE}"):
             metadata[name] = listing.json(f"{name}/{_JSON_FILE}")
+        elif _may_hold_arrays(listing, name):
+            raise reader.unknown(
+                f"the item {quoted(name)} of a handler of its own",
+                "Name the folder of one item to open that alone.",
+            )
     if not trees:
         raise FormatError(
             listing.label, f"this is {_KIND} with no tree of arrays. Name the folder of one."
@@ -57,3 +67,9 @@ def _items(listing: Listing) -> dict[str, str]:
             if re.fullmatch(r"[^./\\:\0][^/\\\0]*", name):
                 items[name] = str(handler).rpartition(".")[2]
     return items
+
+
+def _may_hold_arrays(listing: Listing, item: str) -> bool:
+    """Whether an item has trees inside it. Data iterators and metrics have only JSON."""
+    folder = listing.child(item)
+    return folder is not None and any(is_tree(folder, name) for name in folder.names)
