@@ -2,7 +2,6 @@
 
 import pickle
 import struct
-import zlib
 
 import pytest
 from tensorflow_tables import field
@@ -114,7 +113,6 @@ def test_a_folder_that_cannot_be_listed():
     assert find(Unlisted("variables/variables.index"), "") == "variables/variables.index"
 
 
-JOBLIB = b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}b\x03\xff\xff\xff"
 UNSUPPORTED = [
     ("TFLite", b"\x1c\0\0\0TFL3"),
     ("ExecuTorch", b"\x1c\0\0\0ET12"),
@@ -123,8 +121,7 @@ UNSUPPORTED = [
     ("Lua Torch", struct.pack("<3i", 4, 1, 3) + b"V 1"),
     ("Lua Torch", struct.pack("<4i", 3, 1, 2, 2)),
     ("MXNet", struct.pack("<2Q", 0x112, 0)),
-    ("joblib", JOBLIB),
-    ("joblib", zlib.compress(JOBLIB)),
+    ("joblib", b"ZF0x1f"),
     ("frozen graph", field(1, field(1, b"input") + field(2, b"Placeholder"))),
     ("Paddle inference", bytes(16) + b"\6\0\0\0\x08\5\x10\2\x10\3"),
     ("Paddle inference", field(1, field(1, 0) + field(2, -1))),

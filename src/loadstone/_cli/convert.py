@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -35,52 +36,82 @@ def _renames(
     return pairs
 
 
+_OPTIONS = (
+    dequantize_option,
+    lora_option,
+    select_option,
+    click.option(
+        "--layout",
+        metavar="transformers",
+        help="Give a GGUF, Meta or Megatron model the names, axes and config that transformers loads.",
+    ),
+    click.option("--include", multiple=True, metavar="GLOB", help="Keep only names that match."),
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out names that match."),
+    click.option(
+        "--rename",
+        multiple=True,
+        metavar="REGEX=REPLACEMENT",
+        callback=_renames,
+        help="Substitute in every name.",
+    ),
+    recipe_option,
+    click.option(
+        "--like", metavar="OTHER", help="Require the names and shapes of this checkpoint."
+    ),
+    click.option(
+        "--dtype", metavar="DTYPE", help="Cast floating tensors, to bf16 or fp16 for example."
+    ),
+    click.option(
+        "--quantize", metavar="TYPE", help="For GGUF: Q8_0, Q4_0, Q4_K_M, Q5_K_M or Q6_K."
+    ),
+    click.option(
+        "--format",
+        metavar="FORMAT",
+        help="safetensors, torch, gguf, npz or paddle, where TARGET's suffix does not say.",
+    ),
+    click.option(
+        "--max-shard-size", metavar="SIZE", help="Write shards of at most this, such as 5GB."
+    ),
+    click.option(
+        "--tied",
+        type=click.Choice(["once", "copy"]),
+        default="once",
+        help="Store a tensor with several names once (the default), or under each name.",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster."),
+    click.option(
+        "--dry-run", "-n", is_flag=True, help="Say what would be written, and write nothing."
+    ),
+    click.option("--force", "-f", is_flag=True, help="Replace an existing target."),
+    json_option,
+    limit_option,
+)
+
+
+def convert_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The flags of every command that writes a model."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
 @click.command("convert")
 @click.argument("source")
 @click.argument("target")
-@dequantize_option
-@lora_option
-@select_option
-@click.option(
-    "--layout",
-    metavar="transformers",
-    help="Give a GGUF, Meta or Megatron model the names, axes and config that transformers loads.",
-)
-@click.option("--include", multiple=True, metavar="GLOB", help="Keep only names that match.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out names that match.")
-@click.option(
-    "--rename",
-    multiple=True,
-    metavar="REGEX=REPLACEMENT",
-    callback=_renames,
-    help="Substitute in every name.",
-)
-@recipe_option
-@click.option("--like", metavar="OTHER", help="Require the names and shapes of this checkpoint.")
-@click.option(
-    "--dtype", metavar="DTYPE", help="Cast floating tensors, to bf16 or fp16 for example."
-)
-@click.option("--quantize", metavar="TYPE", help="For GGUF: Q8_0, Q4_0, Q4_K_M, Q5_K_M or Q6_K.")
-@click.option(
-    "--format",
-    metavar="FORMAT",
-    help="safetensors, torch, gguf, npz or paddle, where TARGET's suffix does not say.",
-)
-@click.option("--max-shard-size", metavar="SIZE", help="Write shards of at most this, such as 5GB.")
-@click.option(
-    "--tied",
-    type=click.Choice(["once", "copy"]),
-    default="once",
-    help="Store a tensor with several names once (the default), or under each name.",
-)
-@click.option("--scheduler", metavar="ADDRESS", help="Write the shards on this Dask cluster.")
-@click.option("--dry-run", "-n", is_flag=True, help="Say what would be written, and write nothing.")
-@click.option("--force", "-f", is_flag=True, help="Replace an existing target.")
-@json_option
-@limit_option
-def command(
-    source: str,
+@convert_options
+def command(source: str, target: str, **flags: Any) -> None:
+    """Convert a checkpoint. TARGET's suffix picks the format; a folder gets safetensors.
+
+    --include, --exclude, --rename and --recipe may be repeated. They apply in that order, to the
+    names that --select leaves.
+    """
+    run_conversion(lambda limits: loadstone.open(source, limits=limits), target, **flags)
+
+
+def run_conversion(
+    open_source: Callable[[loadstone.Limits], loadstone.Checkpoint],
     target: str,
+    *,
     recipe: tuple[str, ...],
     like: str | None,
     scheduler: str | None,
@@ -90,16 +121,12 @@ def command(
     limits: loadstone.Limits,
     **options: Any,
 ) -> None:
-    """Convert a checkpoint. TARGET's suffix picks the format; a folder gets safetensors.
-
-    --include, --exclude, --rename and --recipe may be repeated. They apply in that order, to the
-    names that --select leaves.
-    """
+    """Convert as the flags of `convert_options` say, and print the report."""
     started = time.perf_counter()
     if recipe:
         options["recipe"] = [loadstone.Recipe.load(name) for name in recipe]
     with contextlib.ExitStack() as stack:
-        checkpoint = stack.enter_context(loadstone.open(source, limits=limits))
+        checkpoint = stack.enter_context(open_source(limits))
         if like is not None:
             options["like"] = stack.enter_context(loadstone.open(like, limits=limits))
         if not dry_run and scheduler is not None:

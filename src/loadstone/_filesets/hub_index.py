@@ -41,6 +41,8 @@ def parse_index(file: Input) -> dict[str, Any] | None:
     text = file.index_text("the index")
     if '"weight_map"' not in text and not file.name.endswith(".index.json"):
         return None
+    if '.weights.h5"' in text:  # Keras' own kind, which its reader takes
+        return None
     index: dict[str, Any] = file.json(text, "the index")
     if "weight_map" not in index:
         return None

@@ -50,7 +50,8 @@ def _allow_edits(model: Model, folder: Folder) -> None:
     if model.format not in ("safetensors", "npy"):
         raise _refusal(model.label, f"the {model.format} format")
     for root in dict.fromkeys(leaf.source.root for leaf in stored):
-        assert isinstance(root, EditableFile)
+        if not isinstance(root, EditableFile):
+            raise _refusal(root.label, "a file inside another")
         file = Input(root, root.label, folder, LimitUsage(model.limits), [])
         if (size := safetensors.header_size(file)) is not None:
             root.sums = Resealer(file, size)

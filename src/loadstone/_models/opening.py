@@ -10,15 +10,16 @@ from typing import IO, Any
 from loadstone._collector import no_collections
 from loadstone._engine.stored import Stored
 from loadstone._filesets import hub_names
-from loadstone._filesets.assembly import Assembled, assemble, assemble_file
+from loadstone._filesets.assembly import assemble, assemble_file
 from loadstone._filesets.hub_names import Loader
-from loadstone._filesets.listing import Listing
+from loadstone._filesets.listing import Assembled, Listing
 from loadstone._limits import DEFAULT_LIMITS, Limits, LimitUsage
 from loadstone._models import asset_names, components
 from loadstone._models.assets import Assets
 from loadstone._models.checkpoint import Checkpoint, model_of
 from loadstone._models.model import Model, Origin
 from loadstone._storage.base import Root
+from loadstone._storage.decoded import stored_size
 from loadstone._storage.folders import Folder, LocalFolder
 from loadstone._storage.locate import locate
 from loadstone._storage.sinks import owners
@@ -126,12 +127,12 @@ def _assets(found: Assembled, listing: Listing, loader: Loader | None) -> Assets
 
 def _check_overlap(tensors: dict[str, Tensor], origin: Origin) -> None:
     """Refuse so many different views of the same bytes that they expand as a bomb does."""
-    limits, stored = origin.limits, sum(root.size for root in origin.roots)
+    limits, stored = origin.limits, sum(map(stored_size, origin.roots))
     most = stored * limits.expansion_ratio + limits.expansion_bytes
     nodes = [node_of(tensor) for tensor in tensors.values()]
     if stored and sum(node.nbytes for node in nodes) > most:
         distinct = {node.identity(): node for node in nodes if isinstance(node, Stored)}.values()
-        stored = sum(root.size for root in {node.source.root for node in distinct})
+        stored = sum(map(stored_size, {node.source.root for node in distinct}))
         size = sum(node.nbytes for node in distinct)
         if size > stored * limits.expansion_ratio + limits.expansion_bytes:
             what = f"its tensors would expand from {stored:,} to {size:,} bytes"

@@ -13,6 +13,7 @@ from loadstone._saving.targets import TargetLike, parse_target
 from loadstone._sizes import parse_size
 from loadstone._tensors.resident import Resident
 from loadstone._tensors.tensor import node_of
+from loadstone._transforms.state_dicts import as_state_dicts
 from loadstone._trees.collect import collect
 from loadstone._trees.plain import Notes
 
@@ -50,7 +51,10 @@ def save(
     """
     place, notes = parse_target(target, format), Notes()
     is_checkpoint = isinstance(tree, Checkpoint)
-    model = model_of(tree) if is_checkpoint else Model.in_memory(collect(tree, notes))
+    if is_checkpoint:
+        model = as_state_dicts(model_of(tree))
+    else:
+        model = Model.in_memory(collect(tree, notes))
     options = Options(
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         tied=tied,
