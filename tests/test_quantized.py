@@ -145,9 +145,11 @@ def pack(codes, bits):
     return np.array([np.frombuffer(n.to_bytes(size, "little"), "<i4") for n in streams])
 
 
-@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
-@pytest.mark.parametrize("bits", [2, 3, 4])
-def test_gptq_widths_and_versions(bits, version, tmp_path):
+@pytest.mark.parametrize(
+    ("bits", "version", "tool"),
+    [(2, "gptq", ""), (3, "gptq", ""), (3, "gptq_v2", ""), (4, "gptq", "gptqmodel:4.0")],
+)
+def test_gptq_widths_and_versions(bits, version, tool, tmp_path):
     rng = np.random.default_rng(bits)
     codes, zeros = rng.integers(1 << bits, size=(32, 96)), rng.integers(1 << bits, size=(2, 32))
     scales, groups = rng.random((2, 32)).astype(np.float16), rng.permutation(96) // 64
@@ -157,7 +159,10 @@ def test_gptq_widths_and_versions(bits, version, tmp_path):
         "a.scales": scales,
         "a.g_idx": groups.astype(np.int32),
     }
+    if tool:
+        tensors["a.qzeros"] = pack(zeros, bits) - 0x11111111
     settings = {"quant_method": "gptq", "bits": bits, "group_size": 64, "format": version}
+    settings["meta"] = {"quantizer": [tool]}
     folder = written(tmp_path, tensors, {"quantization_config": settings})
     want = (codes - zeros[groups].T).astype(np.float16) * scales[groups].T
     assert_equal_values(loadstone.load(folder, dequantize=True)["a.weight"], want)
@@ -221,6 +226,7 @@ def test_a_missing_or_misshapen_member_is_refused_by_name(case, tmp_path):
         ("awq-gemm", {"quant_method": "bitsandbytes"}, "laid out as gptq"),
         ("gptq-int4", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq-int4", {"checkpoint_format": "gptq_v2"}, "those of gptq,"),
+        ("gptq-int4", {"bits": 5}, "bits is '5'"),
         ("gptq-int4", {"group_size": 16}, "scales"),
         ("mlx-affine", {"mode": "mxfp4"}, "mxfp4"),
         ("mlx-affine", {"bits": "4"}, "bits"),
@@ -248,6 +254,18 @@ def test_without_a_config_nothing_is_guessed(case):
     else:
         with pytest.raises(loadstone.FormatError, match=r"config\.json"):
             loadstone.load(state, dequantize=True)
+
+
+@pytest.mark.parametrize("case", ["ct-fp8", "fp8-block", "gptq-bits", "mlx-affine"])
+def test_a_member_alone_in_a_shard_is_refused(case, tmp_path):
+    shard, stored = (
+        tmp_path / "model-00001-of-00002.safetensors",
+        loadstone.load(DATA / case / "input"),
+    )
+    for name in members_of(case):
+        loadstone.save({name: stored[name]}, shard)
+        with pytest.raises(loadstone.LoadstoneError, match="k_proj"):
+            loadstone.open(shard, dequantize=True)
 
 
 def test_another_tools_group_is_refused():

@@ -9,6 +9,7 @@ from loadstone._dtypes import DTYPES, FLOAT32
 from loadstone._engine import views
 from loadstone._engine.boxes import Shape
 from loadstone._engine.node import Node
+from loadstone._limits import DEFAULT_LIMITS
 from loadstone._models.quantization.groups import (
     FLOATS,
     Decoded,
@@ -100,7 +101,8 @@ def _state(layer: Layer) -> Settings:
         values = None
     match values:
         case {"shape": [_, *_] as sizes} if all(type(size) is int and size > 0 for size in sizes):
-            return Settings("bitsandbytes", values, layer.file)
+            if len(sizes) <= DEFAULT_LIMITS.rank:
+                return Settings("bitsandbytes", values, layer.file)
     raise layer.misfit("header", "no JSON object with a shape")
 
 

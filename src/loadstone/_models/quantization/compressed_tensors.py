@@ -56,7 +56,10 @@ def decode(layer: Layer) -> Decoded:
         if layer.settings.values.get(key):
             raise layer.settings.unknown(key)
     layer.settings.choice("format", *_FORMATS)
-    options = _options_for(layer)
+    parsed = layer.settings.parsed
+    if "config_groups" not in parsed:
+        parsed["config_groups"] = _ConfigGroups(layer.settings)
+    options = parsed["config_groups"].options(layer.module)
     bits, kind = options.count("num_bits", 8), options.choice("type", "int", "float")
     codes, shape, coding = _codes(layer, options)
     block = _block(options, shape)
@@ -125,44 +128,52 @@ def _zeros(layer: Layer, shape: Shape, block: Shape, coding: Coding) -> Node:
     return views.transpose(zeros, swap)
 
 
-def _options_for(layer: Layer) -> Settings:
-    """The "weights" entry of the config group that targets this layer."""
-    settings = layer.settings
-    groups = settings.within(settings.values.get("config_groups"), "config_groups").values
-    schemes = [settings.within(group, name) for name, group in groups.items()]
-    schemes = [scheme for scheme in schemes if scheme.values.get("weights")]
-    if any(scheme.values["weights"] != schemes[0].values["weights"] for scheme in schemes):
-        schemes = _targeting(layer, schemes)
-    if not schemes or any(s.values["weights"] != schemes[0].values["weights"] for s in schemes):
+class _ConfigGroups:
+    """Which of the config's groups each layer is in."""
+
+    def __init__(self, settings: Settings) -> None:
+        groups = settings.within(settings.values.get("config_groups"), "config_groups").values
+        self._file = settings.file
+        self._by_target: dict[str, Settings] = {}
+        for name, values in groups.items():
+            group = settings.within(values, name)
+            if not group.values.get("weights"):
+                continue
+            group.choice("format", *_FORMATS)
+            if not isinstance(group.values.get("targets"), list):
+                raise group.unknown("targets")
+            options = settings.within(group.values["weights"], "weights")
+            self._by_target |= dict.fromkeys(map(str, group.values["targets"]), options)
+        self._only = _if_alike(list(self._by_target.values()))
+        self._patterns = sorted(target for target in self._by_target if target.startswith("re:"))
+        self._classes = [t for t in self._by_target if t.isidentifier() and t[0].isupper()]
+
+    def options(self, module: str) -> Settings:
+        """The group's "weights" entry."""
+        if found := self._only or self._targeting(module):
+            return found
         raise FormatError(
-            settings.file,
-            f"config_groups does not say which one scheme {quoted(layer.module)} has. Add that "
-            "name to the targets of its group.",
+            self._file,
+            f"config_groups does not say which one scheme {quoted(module)} has. Add that name to "
+            "the targets of its group.",
         )
-    schemes[0].choice("format", *_FORMATS)
-    return settings.within(schemes[0].values["weights"], "weights")
+
+    def _targeting(self, module: str) -> Settings | None:
+        """As the library has it: an exact name wins, then patterns in order, then a class."""
+        if module in self._by_target:
+            return self._by_target[module]
+        for target in self._patterns:
+            if starts_like(target.removeprefix("re:"), self._file)(module):
+                return self._by_target[target]
+        # No file records a module's class, so its name has to tell an embedding from the rest.
+        leaf = module.rpartition(".")[2]
+        is_embedding = "embed" in leaf or leaf in ("wte", "wpe", "shared")
+        classes = [name for name in self._classes if ("Embedding" in name) == is_embedding]
+        return _if_alike([self._by_target[name] for name in classes])
 
 
-def _targeting(layer: Layer, schemes: list[Settings]) -> list[Settings]:
-    """As the library has it: an exact name wins, then patterns in sorted order, then a class."""
-    targets = {}
-    for scheme in schemes:
-        if not isinstance(scheme.values.get("targets"), list):
-            raise scheme.unknown("targets")
-        targets |= dict.fromkeys(map(str, scheme.values["targets"]), scheme)
-    if layer.module in targets:
-        return [targets[layer.module]]
-    for target in sorted(target for target in targets if target.startswith("re:")):
-        if starts_like(target.removeprefix("re:"), layer.settings.file)(layer.module):
-            return [targets[target]]
-    # No file records a module's class, so its name has to tell an embedding from the rest.
-    leaf = layer.module.rpartition(".")[2]
-    is_embedding = "embed" in leaf or leaf in ("wte", "wpe", "shared")
-    return [
-        scheme
-        for target, scheme in targets.items()
-        if target.isidentifier() and target[0].isupper() and ("Embedding" in target) == is_embedding
-    ]
+def _if_alike(options: list[Settings]) -> Settings | None:
+    return options[0] if options and all(o.values == options[0].values for o in options) else None
 
 
 SCHEME = Scheme(_METHOD, ("_packed", "_scale"), find, decode, aliases=("compressed_tensors",))

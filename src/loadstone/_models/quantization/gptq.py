@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from loadstone._codecs.bits import unpack
 from loadstone._dtypes import FLOAT32
 from loadstone._engine import views
+from loadstone._engine.computed import Elementwise
 from loadstone._engine.node import Node
+from loadstone._engine.reader import Reader
 from loadstone._engine.sweep import read_all
 from loadstone._errors import FormatError
 from loadstone._models.quantization.groups import (
@@ -18,9 +22,11 @@ from loadstone._models.quantization.groups import (
     gather,
 )
 from loadstone._models.quantization.nodes import Coding, Dequantized
+from loadstone._numpy import Array, np
 from loadstone._text import quoted
 
 MEMBERS = {"codes": "qweight", "scales": "scales", "zeros": "qzeros", "group_index": "g_idx"}
+_WIDTHS = (2, 3, 4, 8)  # GPTQModel stores other widths as planes of bits
 
 
 def find(name: str, tensors: Tensors, method: str | None) -> Group | None:
@@ -42,9 +48,8 @@ def decode(layer: Layer) -> Decoded:
     layer.node("codes", (-(-inputs * bits // word), outputs))
     scales = layer.node("scales", (groups, outputs), dtypes=FLOATS)
     packed_zeros = layer.node("zeros", (groups, -(-outputs * bits // word)), dtypes=["int"])
-    # The first version stores each zero point less one, so that 0 wraps round to all ones.
-    zero_coding = Coding(bits, offset=int("gptq_v2" not in versions), wraps=True)
-    zeros = Dequantized(scales.shape, FLOAT32, packed_zeros, zero_coding)
+    is_first_version = "gptq_v2" not in versions
+    zeros = _zeros(layer, packed_zeros, bits, is_first_version)
     shuffled = layer.has("group_index") or (settings.values.get("desc_act") and groups > 1)
     node = Dequantized(
         (outputs, inputs),
@@ -57,8 +62,37 @@ def decode(layer: Layer) -> Decoded:
         group_index=layer.node("group_index", (inputs,), dtypes=["int"]) if shuffled else None,
     )
     if layer.is_first and settings.values.get("sym") and not settings.values.get("dynamic"):
-        _check_version(layer, packed_zeros, zero_coding)
+        _check_version(layer, packed_zeros, bits, is_first_version)
     return Decoded(node, f"gptq-int{bits}")
+
+
+def _zeros(layer: Layer, packed: Node, bits: int, is_first_version: bool) -> Node:
+    """The first version stores each zero point less one, so that 0 wraps round to all ones."""
+    shape, coding = layer.node("scales").shape, Coding(bits)
+    # GPTQModel subtracts from whole words, so there a 0 also borrows from its neighbour.
+    borrows = bits != 3 and "gptqmodel" in str(layer.settings.values.get("meta"))
+    if is_first_version and borrows:
+        packed = _PlusOnes(packed, bits)
+    elif is_first_version:
+        coding = Coding(bits, offset=1, wraps=True)
+    return Dequantized(shape, FLOAT32, packed, coding)
+
+
+class _PlusOnes(Elementwise):
+    """Each word plus the word that has 1 in every field."""
+
+    __slots__ = ("_bits",)
+
+    def __init__(self, words: Node, bits: int) -> None:
+        super().__init__(words.shape, words.dtype, words)
+        self._bits = bits
+
+    def parameters(self) -> Hashable:
+        return self._bits
+
+    def compute(self, out: Array, reader: Reader, *values: Array) -> None:
+        ones = sum(1 << shift for shift in range(0, 8 * out.itemsize, self._bits))
+        np.add(values[0], ones, out=out)
 
 
 def _sizes(layer: Layer, codes: Node) -> tuple[int, int, int]:
@@ -67,11 +101,13 @@ def _sizes(layer: Layer, codes: Node) -> tuple[int, int, int]:
     if settings.values.get("dynamic"):  # patterns change some layers' settings; shapes tell them
         groups, words = layer.matrix("zeros").shape
         bits = words * word // codes.shape[1]
-        if not 1 <= bits <= 8 or codes.shape[0] * word % (bits * groups):
+        if bits not in _WIDTHS or codes.shape[0] * word % (bits * groups):
             raise layer.misfit("zeros", f"the shape {[groups, words]}")
         inputs = codes.shape[0] * word // bits
         return bits, inputs, inputs // groups
-    bits = settings.count("bits", 8)
+    bits = settings.count("bits")
+    if bits not in _WIDTHS:
+        raise settings.unknown("bits")
     inputs = codes.shape[0] * word // bits
     if layer.has("group_index") and len(index_shape := layer.node("group_index").shape) == 1:
         padding = inputs - index_shape[0]
@@ -80,14 +116,14 @@ def _sizes(layer: Layer, codes: Node) -> tuple[int, int, int]:
     return bits, inputs, inputs if one_group else settings.count("group_size")
 
 
-def _check_version(layer: Layer, zeros: Node, coding: Coding) -> None:
+def _check_version(layer: Layer, zeros: Node, bits: int, is_first_version: bool) -> None:
     """Some files are labelled with the wrong version. A symmetric zero point shows which it is."""
     first_row = views.view(zeros, (range(1), range(zeros.shape[1])), (1,))
     (words,) = read_all([(layer.group.members["zeros"], first_row)])
-    stored = unpack(words, coding.bits)[: layer.node("scales").shape[1]]
-    middle = 1 << coding.bits - 1
-    if (stored == middle - 1 + coding.offset).all():
-        right = "gptq_v2" if coding.offset else "gptq"
+    stored = unpack(words, bits)[: layer.node("scales").shape[1]]
+    middle = 1 << bits - 1
+    if (stored == (middle if is_first_version else middle - 1)).all():
+        right = "gptq_v2" if is_first_version else "gptq"
         raise FormatError(
             layer.settings.file,
             f"the zero points in {quoted(layer.group.members['zeros'])} are those of {right}, "

@@ -70,7 +70,7 @@ class Dequantized(Computed):
         fields = {role: node for role, node in given.items() if node is not None}
         super().__init__(shape, dtype, codes, *fields.values())
         self._coding, self._roles = coding, tuple(fields)
-        self._block = tuple(max(1, size) for size in block or shape)
+        self._block = tuple(max(1, min(pair)) for pair in zip(block or shape, shape, strict=True))
 
     def parameters(self) -> Hashable:
         return self._coding, self._block, self._roles

@@ -28,6 +28,8 @@ class Settings:
     method: str | None = None
     values: Mapping[str, Any] = field(default_factory=dict)
     file: str | None = None
+    parsed: dict[str, Any] = field(default_factory=dict)
+    """Where a scheme keeps what it has worked out from the values, for the next layer."""
 
     def within(self, values: Any, what: str) -> Settings:
         """An object that is nested in this one."""

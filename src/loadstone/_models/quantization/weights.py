@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from loadstone._engine import views
 from loadstone._engine.sweep import read_all
 from loadstone._errors import DamagedError, FormatError
 from loadstone._models.model import Model
+from loadstone._models.quantization import bitsandbytes, others
 from loadstone._models.quantization.groups import Group, Layer, Scheme
 from loadstone._models.quantization.members import RUNTIME_SCALES
 from loadstone._models.quantization.settings import Settings, read_settings
@@ -26,6 +28,10 @@ _OF_A_LAYER = ("input", "output", "activation")
 _WITH_RUNTIME_SCALES = ("compressed-tensors", "fp8", "modelopt")
 # What is left with one of these in its name, in a quantised layer, changes what the layer computes.
 _TELLTALES = ("scale", "zero", "quant", "_idx", "weight_")
+# So do these, wherever they are: AWQ divides some activations by `scales`.
+_ORPHAN = re.compile(
+    r"weight_scale\w*|weight_global_scale|scales|biases|qweight|qzeros|g_idx|\w+_(blocks|scales)"
+)
 
 # transformers' Conv1D is a linear layer stored as [in, out].
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -51,7 +57,7 @@ def decode_weights(model: Model) -> Weights:
     settings = read_settings(model)
     named = scheme_named(settings.method)
     if settings.method is not None and named is None:
-        known = ", ".join(scheme.name for scheme in SCHEMES[:-1])
+        known = ", ".join(scheme.name for scheme in SCHEMES if scheme is not others.SCHEME)
         raise FormatError(
             settings.file,
             f"the model is quantised by {quoted(settings.method or 'a method with no name')}, "
@@ -59,26 +65,26 @@ def decode_weights(model: Model) -> Weights:
         )
     found = find_groups(model.tensors, settings.method)
     weights = Weights(settings)
-    if not found and named is None:
+    if not found and named is None and model.part_of is None:
         return weights
     groups = [group for _, group in found]
     members = {name for group in groups for name in group.members.values()}
-    others = [name for name in model.tensors if name not in members]
-    dtype, headers = _model_dtype(model, others), _read_headers(model, groups)
+    plain = [name for name in model.tensors if name not in members]
+    dtype, headers = _model_dtype(model, plain), _read_headers(model, groups)
     for scheme, group in found:
         header, is_first = headers.get(group.name), not weights.decoded
         layer = Layer(group, model.tensors, settings, dtype, model.label, header, is_first)
         weights.decoded.append((group, _decode(model, scheme, named, layer)))
     modules = {group.name.rpartition(".")[0] for group in groups}
-    weights.runtime_scales = list(_runtime_scales(others, modules, named))
+    weights.runtime_scales = list(_runtime_scales(plain, modules, named))
     dropped = set(weights.runtime_scales)
-    _refuse_strays(model, [name for name in others if name not in dropped], modules, named)
+    _refuse_strays(model, [name for name in plain if name not in dropped], modules, named)
     return weights
 
 
 def _decode(model: Model, scheme: Scheme, named: Scheme | None, layer: Layer) -> Tensor:
     name, members = layer.group
-    if named and scheme is not named and scheme is not SCHEMES[-1]:
+    if named and scheme is not named and scheme is not others.SCHEME:
         raise FormatError(
             layer.settings.file,
             f"it says {named.name}, but {some(members.values())} are laid out as {scheme.name}. "
@@ -131,16 +137,19 @@ def _runtime_scales(names: list[str], modules: set[str], named: Scheme | None) -
 
 def _refuse_strays(model: Model, names: list[str], modules: set[str], named: Scheme | None) -> None:
     """Refuse what would otherwise stay quantised in a model that no longer says so."""
+    expects_codes = named is not None or model.part_of is not None
     for name in names:
         module, _, leaf = name.rpartition(".")
         tensor = model.tensors[name]
-        if module in modules and module:
-            is_stray = leaf != "weight" and any(part in leaf for part in _TELLTALES)
+        if leaf == "weight":
+            is_column = named is bitsandbytes.SCHEME and tensor.shape[1:] == (
+                1,
+            )  # bytes labelled floats
+            is_stray = expects_codes and tensor.ndim > 1 and (is_narrow(tensor) or is_column)
+        elif module and module in modules:
+            is_stray = any(part in leaf for part in _TELLTALES)
         else:
-            # AWQ divides some activations by `scales`, which no ordinary model would apply.
-            is_stray = named is not None and named.name in ("awq", "gptq") and leaf == "scales"
-        if leaf == "weight" and (named or model.part_of):
-            is_stray = is_narrow(tensor) and tensor.ndim > 1
+            is_stray = expects_codes and _ORPHAN.fullmatch(leaf) is not None
         if is_stray:
             raise FormatError(
                 model.label,

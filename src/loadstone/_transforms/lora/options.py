@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from loadstone._errors import DamagedError, FormatError
+from loadstone._lazy import cached_property
 from loadstone._models.patterns import starts_like
 from loadstone._text import quoted
 
@@ -19,6 +21,7 @@ _VARIANTS = (
 # The others, such as PiSSA, take the adapter's first value out of the base.
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _DEFAULT_ALPHA = 8
+_PLAIN_NAME = re.compile(r"\w+(?:\.\w+)*")
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,26 @@ class Options:
         return float(alpha) / (math.sqrt(rank) if self.has("use_rslora") else rank)
 
     def _alpha(self, module: str) -> Any:
-        patterns = self.values.get("alpha_pattern") or {}
-        if not isinstance(patterns, dict):
-            raise DamagedError(self.file, "alpha_pattern is not an object. Correct it.")
-        for pattern, alpha in patterns.items():
-            # A pattern matches the end of the name, from its start or from just after a dot.
+        """That of the first pattern to match the name's end, from its start or after a dot."""
+        parts = module.split(".")
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        keys = (None, *(ending.replace("_", ".") for ending in endings))
+        for _, pattern, alpha in sorted(p for key in keys for p in self._patterns.get(key, ())):
             if starts_like(rf"(?:.*\.)?(?:{pattern})$", self.file)(module):
                 return alpha
         return self.values.get("lora_alpha", _DEFAULT_ALPHA)
+
+    @cached_property
+    def _patterns(self) -> dict[str | None, list[tuple[int, str, Any]]]:
+        """There may be one for each module, so plain names are filed by their text."""
+        patterns = self.values.get("alpha_pattern") or {}
+        if not isinstance(patterns, dict):
+            raise DamagedError(self.file, "alpha_pattern is not an object. Correct it.")
+        filed: dict[str | None, list[tuple[int, str, Any]]] = {}
+        for place, (pattern, alpha) in enumerate(patterns.items()):
+            key = pattern.replace("_", ".") if _PLAIN_NAME.fullmatch(pattern) else None
+            filed.setdefault(key, []).append((place, pattern, alpha))
+        return filed
 
     def has_own_copy(self, name: str) -> bool:
         """Whether a tensor is in a module that was copied and trained whole."""
