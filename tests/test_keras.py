@@ -1,10 +1,9 @@
-import io
-import struct
-
 """Keras files, and the ways in which HDF5 can store a dataset."""
 
+import io
 import pickle
 import shutil
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -154,12 +153,13 @@ def old_style_file():
 
 
 def test_damage_that_would_make_hdf5_loop_is_an_error():
-    strings, siblings, names = (old_style_file() for _ in range(3))
+    strings, siblings, names, length = (old_style_file() for _ in range(4))
+    length[length.index(struct.pack("<IQ", len("tensorflow"), length.index(b"GCOL"))) + 3] = 0xFF
     strings[strings.index(b"GCOL") + 24] ^= 0xFF
     node = siblings.index(b"TREE")
     struct.pack_into("<Q", siblings, node + 16, node)
     free, data = struct.unpack_from("<QQ", names, names.index(b"HEAP") + 16)
     struct.pack_into("<Q", names, data + free, free)
-    for damaged in (strings, siblings, names):
+    for damaged in (strings, siblings, names, length):
         with pytest.raises(loadstone.DamagedError, match=r"HDF5 .* is garbled"):
             loadstone.open(damaged)

@@ -274,3 +274,39 @@ S'a\x00\n\\q\'\303\251'
 aS"\xff"
 a."""
     assert loadstone.load(data) == ["a\0\n\\q'é", "\xff"]
+
+
+@pytest.mark.parametrize("odd", ["nothing", "name", "shape"])
+def test_a_long_state_dict_reads_as_torch_loads_it(odd):
+    rng, base = random.Random(0), torch.arange(24.0).reshape(2, 3, 4)
+    kinds = [
+        lambda: base.clone(),
+        lambda: base.to(torch.bfloat16).reshape(1, 2, 3, 4),
+        lambda: base.clone().permute(2, 0, 1),
+        lambda: base.clone()[1],
+        lambda: base.clone()[:0],
+        lambda: torch.tensor(rng.random()),
+        lambda: torch.rand(300, requires_grad=True),
+    ]
+    state = {f"layer.{n}.r": rng.choice(kinds)() for n in range(400)}
+    state |= {
+        "view": state["layer.200.r"].detach(),
+        "same": state["layer.300.r"],
+        "layer.350.r2": 1,
+    }
+    state |= {f"é{n}" if odd == "name" else f"more.{n}": base + n for n in range(50)}
+    data = torch_bytes({"state": state, "names": list(state)})
+    if odd == "shape":  # Python's own pickles never refer again to a tensor's shape
+        records = zipfile.ZipFile(io.BytesIO(data))
+        pickled = records.read("archive/data.pkl")
+        last_tuple = pickled[pickled.rindex(b"\x87r") + 2 :][:4]
+        pickled = pickled[:-1] + b"j" + last_tuple + b"0."
+        with zipfile.ZipFile(changed := io.BytesIO(), "w") as archive:
+            for name in records.namelist():
+                archive.writestr(name, pickled if name.endswith(".pkl") else records.read(name))
+        data = changed.getvalue()
+    ours = loadstone.load(data, "torch")
+    assert list(ours["state"]) == ours["names"] == list(state)
+    assert ours["state"]["same"] is ours["state"]["layer.300.r"]
+    for name, tensor in state.items():
+        assert_same(ours["state"][name], tensor)

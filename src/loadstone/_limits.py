@@ -84,14 +84,14 @@ class LimitUsage:
         if self.opcodes > self.most_opcodes:
             raise self.limits._exceeded("opcodes", file, what)
 
-    def earn(self, size: int) -> None:
-        """Let a tensor with `size` bytes of its own in the file pay for its description.
+    def earn(self, size: int, tensors: int = 1) -> None:
+        """Let tensors with `size` bytes of their own in the file pay for their description.
 
         The limits are for what a file costs beyond its size, not for files that are merely large.
         """
-        if size > 0 and self.most_opcodes < _MOST_TIMES_LIMIT * self.limits.opcodes:
-            earned = _OPCODES_PER_BYTE * size
-            self.most_opcodes += earned if earned < _MOST_PER_TENSOR else _MOST_PER_TENSOR
+        room = _MOST_TIMES_LIMIT * self.limits.opcodes - self.most_opcodes
+        if size > 0 and room > 0:
+            self.most_opcodes += min(_OPCODES_PER_BYTE * size, _MOST_PER_TENSOR * tensors, room)
 
     def shape(self, sizes: Any, file: str, what: str = "a tensor") -> tuple[int, ...]:
         """A shape from a file, once it is known to be one that an array can have."""

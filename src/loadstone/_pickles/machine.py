@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import re
 import struct
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from loadstone._errors import CUT_SHORT, DamagedError, FormatError
 from loadstone._limits import LimitUsage
@@ -15,6 +16,7 @@ from loadstone._pickles.objects import Builder, Vocabulary
 from loadstone._pickles.tape import Blob, FileBlob, Tape
 from loadstone._storage.base import Source
 from loadstone._storage.memory import Memory
+from loadstone._tensors.tensor import Tensor
 from loadstone._trees.opaque import Opaque, is_reference
 
 _LAZY = 256  # array data of this many bytes stays in the file
@@ -27,7 +29,23 @@ _RUNS = {
     0x47: (re.compile(rb"(?:G.{8})++", re.DOTALL), struct.Struct(">xd")),
 }
 _LONG_LIST = 16  # from so many values after a MARK on, numbers are likely to come in runs
+# An empty stack, a gap in the memo, text or a number that does not parse, or no more bytes.
+_GARBLED = (LookupError, ValueError, OverflowError, struct.error)
 _Spelled = Literal["array", "scalar", "bytes"]
+
+
+class Progress(NamedTuple):
+    size: int
+    opcodes: int
+
+
+Shortcut = Callable[[Builder, bytes, int, list[Any], dict[int, Any]], Progress | None]
+"""After a tensor, may take many instructions at once: given the bytes, the place in them, the
+stack and the memo. It may leave out of the memo what is unlikely to be asked for."""
+
+
+class ShortcutError(Exception):
+    """The pickle is not what a shortcut took it for, and has to be read again without."""
 
 
 def unpickle(
@@ -36,14 +54,20 @@ def unpickle(
     usage: LimitUsage,
     vocabulary: Vocabulary,
     persistent: Callable[[Any], Any] | None = None,
+    shortcut: Shortcut | None = None,
 ) -> tuple[Any, int]:
     """The value of the pickle at that offset, and the offset after it."""
+    if shortcut:
+        counts = usage.opcodes, usage.most_opcodes, usage.pickle_bytes, usage.opaque_bytes
+        machine = _Machine(source, offset, usage, vocabulary, persistent)
+        with contextlib.suppress(ShortcutError, *_GARBLED):
+            return machine.run(shortcut), machine.tape.offset
+        usage.opcodes, usage.most_opcodes, usage.pickle_bytes, usage.opaque_bytes = counts
     machine = _Machine(source, offset, usage, vocabulary, persistent)
     tape = machine.tape
     try:
         return machine.run(), tape.offset
-    except (LookupError, ValueError, OverflowError, struct.error) as error:
-        # An empty stack, a gap in the memo, text or a number that does not parse, or no more bytes.
+    except _GARBLED as error:
         if tape.offset + 8 >= source.size and source is source.root:
             raise DamagedError(
                 source.name, f"the pickle stops unfinished after {source.size:,} bytes. {CUT_SHORT}"
@@ -67,11 +91,12 @@ class _Machine:
         self.marks: list[list[Any]] = []  # the stacks that MARK set aside
         self.memo: dict[int, Any] = {}
 
-    def run(self) -> Any:
+    def run(self, shortcut: Shortcut | None = None) -> Any:
         """The opcodes that make up a state dict are inline, most frequent first, for speed."""
         tape, builder, marks, memo = self.tape, self.builder, self.marks, self.memo
         call, persistent, replaced = builder.call, self.persistent, builder.replaced
         stack, data, at, refill_at, steps, kept = self.stack, b"", 0, 0, 0, 0
+        has_gaps = False  # in the memo
         try:
             while True:
                 if at >= refill_at:
@@ -95,6 +120,8 @@ class _Machine:
                     stack.append(data[at])
                     at += 1
                 elif op == 0x94:  # MEMOIZE
+                    if has_gaps:
+                        raise ShortcutError
                     memo[len(memo)] = stack[-1]
                 elif op == 0x28:  # MARK
                     marks.append(stack)
@@ -106,7 +133,10 @@ class _Machine:
                     stack.append(value)
                 elif op == 0x52:  # REDUCE
                     value = stack.pop()
-                    stack[-1] = call(stack[-1], value)
+                    value = stack[-1] = call(stack[-1], value)
+                    if shortcut and type(value) is Tensor:
+                        if progress := shortcut(builder, data, at, stack, memo):
+                            at, steps, has_gaps = at + progress.size, steps + progress.opcodes, True
                 elif (
                     op == 0x58  # BINUNICODE
                     and (size := _U32(data, at)[0]) < _LAZY

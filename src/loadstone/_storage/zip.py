@@ -143,22 +143,25 @@ class Archive:
         return count, size, offset, 0
 
     def _parse(self, data: bytes, limit: int, shift: int) -> list[int]:
+        """Fill in the entries, and give the offsets of their local headers."""
         entries, unpack, starts, at = self.entries, _ENTRY.unpack_from, [], 0
         fixed, last, end = _ENTRY.size, limit - _LOCAL.size, len(data)
         try:
             while at < end:
-                fields = unpack(data, at)
-                magic, flags, method, crc, stored, size, name_size, extra, comment, header = fields
-                name_end = at + fixed + name_size
-                name = data[at + fixed : name_end]
-                at = name_end + extra + comment
-                if extra and OVERFLOW in (size, stored, header):
-                    field = data[name_end : name_end + extra]
-                    size, stored, header = _widen(field, [size, stored, header])
-                header += shift
-                if magic != CENTRAL or not 0 <= header <= last - name_size - stored or at > end:
+                magic, flags, method, crc, stored, size, length, extra, note, header = unpack(
+                    data, at
+                )
+                at += fixed + length
+                name = data[at - length : at]
+                if extra or note:
+                    if OVERFLOW in (size, stored, header):
+                        size, stored, header = _widen(data[at : at + extra], [size, stored, header])
+                    at += extra + note
+                if shift:
+                    header += shift
+                if magic != CENTRAL or header < 0 or header + length + stored > last or at > end:
                     raise self._damaged("has an entry that makes no sense")
-                text = _decode(name)
+                text = name.decode() if name.isascii() else _decode(name)
                 if text in entries:
                     self._hidden.append(entries[text])
                 entries[text] = (name, flags, method, crc, stored, size, header)
@@ -199,6 +202,21 @@ class Archive:
             raise self._damaged(f"gives {quoted(name)} an impossible size")
         self._members[name] = member
         return member
+
+    def several(self, names: list[str]) -> list[Source]:
+        """What `member` gives for each with `zero_is_none`, but quicker for stored ones."""
+        entries, members, bounds = self.entries, self._members, self._bounds
+        found: list[Source] = []
+        for name in names:
+            if name in entries and name not in members:
+                raw_name, flags, method, crc, stored, size, header = entries[name]
+                if crc and method == _STORED and size == stored and not flags & _ENCRYPTED:
+                    checksum = tuple.__new__(Checksum, (CRC32, crc, 0))
+                    member = members[name] = _Member(bounds, raw_name, header, size, checksum)
+                    found.append(member)
+                    continue
+            found.append(self.member(name, zero_is_none=True))
+        return found
 
     def members(self, *, zero_is_none: bool = False) -> list[Source]:
         """Every member. Those with no checksum to read them for get their header checked here."""

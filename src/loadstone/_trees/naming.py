@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from loadstone._limits import Limits
@@ -22,6 +23,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 LONE_TENSOR, LONE_VALUE = "tensor", "value"
 _NAME_BYTES = 100  # the mean length of a name that the limit on names allows for
 _LONG_LIST = 1 << 16
+_LARGE_DICT = 64
 _CYCLE_COST = 16  # in children, by the time that counting a container again takes
 
 Children = Iterable[tuple[Any, Any]]
@@ -114,12 +116,19 @@ def holds_tensors(tree: Any, charge: Callable[[int], None]) -> bool:
     return False
 
 
+def _is_flat(tree: Any) -> bool:
+    """Whether it maps text to tensors that hold no others, as a state dict does."""
+    return (
+        isinstance(tree, dict)
+        and set(map(type, tree)) <= {str}
+        and set(map(type, tree.values())) <= {Tensor}
+        and not any(map(attrgetter("_attributes"), tree.values()))
+    )
+
+
 def name_tensors(tree: Any, limits: Limits, file: str | None = None) -> dict[str, Tensor]:
     """Every tensor by name, in order. Refuses a tree that is too deep or has too many paths."""
-    if isinstance(tree, dict) and all(
-        type(key) is str and type(value) is Tensor and not value._attributes
-        for key, value in tree.items()
-    ):
+    if _is_flat(tree):
         limits._check("names", len(tree), file, "the number of names")
         tensors = dict(tree)
     else:
@@ -199,13 +208,16 @@ def _bulk(leaf: Any) -> int:
 
 
 def _start(node: Any) -> tuple[_Count, Iterator[tuple[Any, Any]]]:
-    """An empty count and the children to count; or for a long list of numbers, all counted."""
+    """An empty count and the children to count; or for a large plain container, all counted."""
     count = _Count()
     if type(node) in (list, tuple) and len(node) >= _LONG_LIST:
         kinds = set(map(type, node))
         if kinds == {float} or (kinds == {int} and max(-min(node), max(node)) < 1 << 64):
             count.names = len(node)
             return count, iter(())
+    elif isinstance(node, dict) and len(node) >= _LARGE_DICT and _is_flat(node):
+        count.names, count.letters, count.tensors = len(node), sum(map(len, node)), True
+        return count, iter(())
     return count, iter(children(node) or ())
 
 
@@ -219,7 +231,7 @@ def _census(tree: Any, limits: Limits, file: str | None) -> set[int]:
     known: dict[int, _Count] = {}
     stack = [(tree, "", *_start(tree))]
     above = {id(tree)}
-    work, spelled = 0, stack[0][2].names
+    work, spelled = 0, 0 if isinstance(tree, dict) else stack[0][2].names
 
     def add(total: _Count, key: Any, count: _Count) -> None:
         total.names += count.names
@@ -244,8 +256,7 @@ def _census(tree: Any, limits: Limits, file: str | None) -> set[int]:
                 total.tensors |= type(value) is Tensor
             else:
                 stack.append((value, key, *_start(value)))
-                if stack[-1][2].names:  # known at once, so counted here only once
-                    spelled += len(value)
+                spelled += 0 if isinstance(value, dict) else stack[-1][2].names
                 above.add(id(value))
                 limits._check("depth", len(stack), file, "the nesting of its containers")
                 break

@@ -44,7 +44,7 @@ class _Dataset(Node):
 
 def describe(file: Input) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tensors and strings by path, and the attributes of the root."""
-    with opened(file.source) as root:
+    with opened(file.source, reads_text=True) as root:
         walker = _Walker(file, root)
         tree = walker.group(root.id, b"", 1)
         metadata = walker.attributes(root)

@@ -6,6 +6,7 @@ The layouts are those of the HDF5 File Format Specification, version 3.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from loadstone._errors import GET_AGAIN, DamagedError
@@ -14,6 +15,11 @@ from loadstone._storage.base import Source
 SUPERBLOCK = b"\x89HDF\r\n\x1a\n"
 _SIGNATURE = 8  # four letters, a version or a type, and three more bytes
 _END_OF_FREE_LIST = 1
+# A length of 16 MiB or more, the address of a heap, and the number of an object in it. A virtual
+# dataset's layout has the same after its version and its class, which are no length.
+_LONG_STRING = re.compile(
+    rb"(?!\xff{4}|..[\4\5]\3)(?=(...[^\0])(?!\0{5})(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL
+)
 
 
 class Structures:
@@ -39,6 +45,13 @@ class Structures:
         else:
             return
         self._checked.add(offset)
+
+    def check_strings(self, offset: int, data: bytes) -> None:
+        """The library allocates and clears a string's stated length before it finds the heap."""
+        for found in _LONG_STRING.finditer(data):
+            length, address = (int.from_bytes(field, "little") for field in found.groups())
+            if length > self._source.size and self._read(self._base + address, 5) == b"GCOL\1":
+                raise self._damaged("string", offset + found.start())
 
     def _damaged(self, what: str, offset: int) -> DamagedError:
         cause = f"the HDF5 {what} at byte {offset:,} is garbled. {GET_AGAIN}"

@@ -19,8 +19,8 @@ _FAULTS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError
 class _View(io.RawIOBase):
     """HDF5 reads its structure a few bytes at a time, so small reads share blocks."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._at = source, 0
+    def __init__(self, source: Source, reads_text: bool) -> None:
+        self._source, self._at, self._reads_text = source, 0, reads_text
         self._step = min(source.root.run, 1 << 16)
         self._blocks: dict[int, bytes] = {}
         self._structures = Structures(source, self._small)
@@ -41,6 +41,8 @@ class _View(io.RawIOBase):
             else:
                 target[:] = self._small(self._at, len(target))
             self._structures.check(self._at, bytes(target[: len(SUPERBLOCK)]))
+            if self._reads_text:
+                self._structures.check_strings(self._at, bytes(target))
         except LoadstoneError as error:
             self.failure = error
             raise
@@ -69,13 +71,13 @@ class _View(io.RawIOBase):
 
 
 @contextmanager
-def opened(source: Source) -> Iterator[Any]:
+def opened(source: Source, *, reads_text: bool = False) -> Iterator[Any]:
     """The source as an `h5py.File`. What HDF5 finds wrong with it becomes a DamagedError."""
     try:
         import h5py
     except ImportError as error:
         raise missing_extra(source.name, "a Keras or HDF5 file", "h5py") from error
-    view = _View(source)
+    view = _View(source, reads_text)
     try:
         with h5py.File(view, "r") as file:
             yield file

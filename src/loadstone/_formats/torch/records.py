@@ -9,6 +9,7 @@ from loadstone._engine.node import Unreadable
 from loadstone._errors import DamagedError, FormatError
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.legacy import TORCH
+from loadstone._formats.torch.runs import EntryRuns
 from loadstone._formats.torch.storages import make_storage, storage_kind
 from loadstone._pickles import embedded
 from loadstone._pickles.machine import unpickle
@@ -20,6 +21,7 @@ from loadstone._trees.contents import Contents
 from loadstone._trees.opaque import Opaque
 
 _NEWEST = 10
+_LONG_PICKLE = 16 << 10  # for a shorter one, a shortcut takes longer to set up than it saves
 _SAMPLE = 4096
 
 
@@ -50,7 +52,7 @@ class Records:
 
     def _check_byteorder_is_absent(self) -> None:
         """Damage to its name in the directory would make big-endian values pass for little."""
-        for name, (*_, size, _) in self.archive.entries.items():
+        for name, (_, _, _, _, _, size, _) in self.archive.entries.items():
             if size == len("big"):
                 self.archive.member(name).read(0, 1)  # which holds the name against its own header
 
@@ -88,10 +90,18 @@ class Records:
                 self.file.usage.earn(source.size)
             return storages[which]
 
+        def sources(keys: list[str]) -> list[Source]:
+            start = self.root + folder
+            found = self.archive.several([start + key for key in keys])
+            self.file.usage.earn(sum([source.size for source in found]), len(found))
+            return found
+
+        is_long = pickle.size > _LONG_PICKLE and self.byteorder == "little" and not hollow
+        shortcut = EntryRuns(sources, persistent) if is_long else None
         # Where loadstone wrote the file, bytes are what its caller saved, and come back as such.
         token = embedded.reader.set(None if self._is_ours() else embedded.reader.get())
         try:
-            return unpickle(pickle, 0, self.file.usage, vocabulary, persistent)[0]
+            return unpickle(pickle, 0, self.file.usage, vocabulary, persistent, shortcut)[0]
         finally:
             embedded.reader.reset(token)
 

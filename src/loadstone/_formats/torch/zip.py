@@ -39,6 +39,8 @@ def read(file: Input) -> Contents | None:
     if "constants.pkl" in records:
         return script.read(records)
     old_folder = f"{root}tensors/"  # PyTorch 1.4's
-    early = any(name.startswith(old_folder) for name in archive.entries)
+    early = f"{root}data/0" not in archive and any(
+        name.startswith(old_folder) for name in archive.entries
+    )
     tree = records.unpickle("data.pkl", "tensors/" if early else "data/")
     return records.contents("torch-zip", tree)
