@@ -18,7 +18,7 @@ _END_OF_FREE_LIST = 1
 # A length of 16 MiB or more, the address of a heap, and the number of an object in it. A virtual
 # dataset's layout has the same after its version and its class, which are no length.
 _LONG_STRING = re.compile(
-    rb"(?!\xff{4}|..[\4\5]\3)(?=(...[^\0])(?!\0{5})(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL
+    rb"(?!\xff{4}|..[\x04\x05]\x03)(?=(...[^\0])(?!\0{5})(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL
 )
 
 
