@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from loadstone._engine import stored, views
+from loadstone._engine import reshaped, schedule, stored
 from loadstone._engine import sweep as engine
 
 
@@ -13,7 +13,8 @@ def tiny_pieces(monkeypatch):
     monkeypatch.setattr(engine, "PIECE", 96)
     monkeypatch.setattr(engine, "_SMALL", 16)
     monkeypatch.setattr(stored, "_SCRATCH", 48)
-    monkeypatch.setattr(views, "PIECE", 64)
+    monkeypatch.setattr(reshaped, "PIECE", 64)
+    monkeypatch.setattr(schedule, "PIECE", 256)
     monkeypatch.setattr("loadstone._storage.file._STEP", 40)
     monkeypatch.setattr("loadstone._storage.base.Root.gap", 8)
     monkeypatch.setattr("loadstone._storage.base.Root.run", 16)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from math import prod
+from operator import mul
 from typing import Any
 
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
+
+_GRID = 512
 
 
 def whole(shape: Shape) -> Box:
@@ -74,12 +77,13 @@ def runs(shape: Shape, box: Box, itemsize: int) -> tuple[list[int], int]:
     return offsets(start, shape_of(box[:outer]), strides[:outer]), len(box[outer]) * strides[outer]
 
 
-def cut(shape: Shape, room: int, order: Shape, run: int) -> Iterator[Box]:
+def cut(shape: Shape, room: int, order: Shape, run: int, *, aligned: bool = False) -> Iterator[Box]:
     """Cover a shape with boxes of at most `room` elements.
 
     A box is first stretched along `order` (the axes from slowest to fastest in the source) until
     it can be read `run` elements at a time, then in C order so that it can be written in long
     runs too. Cutting a transposed tensor in one order alone would make the other side quadratic.
+    `aligned` boxes start at multiples of a power of two, as the tiles of a matrix product do.
     """
     tile = [1] * len(shape)
 
@@ -94,6 +98,9 @@ def cut(shape: Shape, room: int, order: Shape, run: int) -> Iterator[Box]:
     stretch(order, run)
     stretch(range(len(shape)), room)
     stretch(order, room)
+    for axis, size in enumerate(tile):
+        if aligned and size < shape[axis]:
+            tile[axis] -= size % min(_GRID, 1 << size.bit_length() - 1)
     places = [order.index(axis) for axis in range(len(shape))]
     for corner in itertools.product(*(range(0, shape[axis], tile[axis]) for axis in order)):
         yield tuple(
@@ -119,6 +126,13 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             for box in flat_boxes(shape[1:], skip, end):
                 yield (range(row, row + 1), *box)
             start += end - skip
+
+
+def finest(old: Shape, new: Shape) -> Shape | None:
+    """The shape that splitting axes gives from both shapes, if there is one. It has no 1s."""
+    sizes = {1, *itertools.accumulate(old, mul), *itertools.accumulate(new, mul)}
+    steps = [divmod(after, before) for before, after in itertools.pairwise(sorted(sizes))]
+    return None if any(rest for _, rest in steps) else tuple(size for size, _ in steps)
 
 
 def matching_axes(old: Shape, new: Shape) -> list[tuple[range, range]]:

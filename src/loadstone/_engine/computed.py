@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, SupportsIndex
 
+from loadstone._codecs.bits import pack, unpack
 from loadstone._dtypes import DTYPES, UINT8, DType
 from loadstone._engine.boxes import Box, Shape, as_slice
 from loadstone._engine.buffers import copy
@@ -204,7 +205,7 @@ class Nibbles(Blockwise):
         super().__init__((*packed.shape[:-1], 2), dtype, packed)
 
     def decode(self, *rows: Array) -> Array:
-        return np.concatenate([rows[0] & 15, rows[0] >> 4], axis=1)
+        return unpack(rows[0].reshape(-1), 4).reshape(-1, 2)
 
 
 class PackedNibbles(Blockwise):
@@ -216,5 +217,4 @@ class PackedNibbles(Blockwise):
         super().__init__((*pairs.shape[:-1], 1), UINT8, pairs)
 
     def decode(self, *rows: Array) -> Array:
-        packed: Array = rows[0][:, :1] & 15 | rows[0][:, 1:] << 4
-        return packed
+        return pack(rows[0], 4)

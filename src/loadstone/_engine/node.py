@@ -73,6 +73,14 @@ class Node:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    def rearranged(self, change: Callable[[Node], Node]) -> Node:
+        """What a user gets for a change that only moves elements."""
+        return change(self)
+
+    def cropped(self, box: Box) -> Node | None:
+        """A box with steps of 1 as a node with fewer inputs than a view has, if there is one."""
+        return None
+
     def may_change(self) -> bool:
         """For a leaf: whether another job could find other values in it."""
         return False

@@ -57,6 +57,7 @@ class ChecksumTracker:
         self.warnings: dict[str, None] = {}
         self.unchecked = False  # whether `finish` left a record that was read in part unchecked
         self.results: dict[Any, Any] = {}  # from each pass that has run to its values
+        self.vetted: dict[Any, bool] = {}  # what nodes have found out about themselves in this job
         self.rereads = Rereads()
         self._open: dict[Source, _Account] = {}
         self._tallies: dict[str, tuple[int, int]] = {}

@@ -127,7 +127,9 @@ class _Running:
         room = max(1, PIECE // (together.weight() + _MEASURING))
         run = min(room, _RUN // together.dtype.itemsize) if self._scan.writing else room
         order = max(together.operands, key=lambda node: node.nbytes).order()
-        for number, box in enumerate(cut(together.shape, room, order, run)):
+        for number, box in enumerate(
+            cut(together.shape, room, order, run, aligned=together.nesting > 0)
+        ):
             yield self, number, box
 
     def measure(self, number: int, box: Box) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from math import prod
+from typing import Any
 
 from loadstone._dtypes import DType
 from loadstone._engine.boxes import Box, Shape, c_strides, merge_near, offsets
@@ -16,6 +17,7 @@ from loadstone._storage.base import Extent, Source
 from loadstone._storage.editable import EditableFile
 
 _SCRATCH = PIECE // 2
+_AT_ONCE = 256 << 10
 
 
 class Stored(Node):
@@ -67,6 +69,42 @@ class Stored(Node):
     def like(self, offset: int, shape: Shape, strides: Shape | None) -> Stored:
         """Another view of the same source."""
         return Stored(self.source, offset, self.dtype, shape, strides, byteorder=self.byteorder)
+
+    def rows(self, index: Any) -> Stored | None:
+        """`self[index]`, quickly, for one index or a run of them along the first axis.
+
+        None for any other index, and for strides.
+        """
+        shape = self.shape
+        if self.strides is not None or not shape:
+            return None
+        if type(index) is slice:
+            start, stop, step = index.indices(shape[0])
+            if step != 1 or not 0 < stop - start < shape[0]:
+                return None
+            picked = (stop - start, *shape[1:])
+        elif type(index) is int and 0 <= index < shape[0]:
+            start, picked = index, shape[1:]
+        else:
+            return None
+        part = Stored.__new__(Stored)  # it lies inside, so there is nothing to check
+        part.source, part.dtype, part.shape = self.source, self.dtype, picked
+        part.offset = self.offset + start * prod(shape[1:]) * self.dtype.itemsize
+        part.strides, part.byteorder = None, self.byteorder
+        return part
+
+    def read_at_once(self) -> Array | None:
+        """The values in their NumPy dtype, if one small read with no checksum to sum gives them."""
+        source, dtype = self.source, self.dtype
+        size = prod(self.shape) * dtype.itemsize
+        if self.strides is not None or self.byteorder != sys.byteorder or not 0 < size <= _AT_ONCE:
+            return None
+        checksum = source.checksum
+        if checksum and size >= source.size - checksum.lead:
+            return None
+        buffer = bytearray(size)
+        source.read_into(self.offset, memoryview(buffer))
+        return np.ndarray(self.shape, dtype.numpy, buffer)
 
     def order(self) -> Shape:
         strides = self.strides

@@ -200,7 +200,7 @@ def _plan(
         if cost > small or (extent and extent.end - extent.start > small):
             room = max(1, PIECE // weight)
             run = (root.run // node.dtype.itemsize if root else 1) if writing else room
-            for box in cut(node.shape, room, node.order(), run):
+            for box in cut(node.shape, room, node.order(), run, aligned=node.nesting > 0):
                 yield _Batch([(index, box)])
             continue
         joined = _join(shared, extent)

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from loadstone._storage.cancellation import cancellation_check, cancelled_when
+
 T = TypeVar("T")
 
 _LOOK_AGAIN = 0.05  # seconds: a wait that a signal handler forks in must end in the child too
@@ -43,15 +45,16 @@ def run_all(work: Callable[[T], object], items: Iterable[T], threads: int) -> No
     # before it looks for work. One that starts late finds the job over.
     at_work: set[int] = set()
     left: queue.SimpleQueue[None] = queue.SimpleQueue()
-    over = False
+    over, cancelled = False, cancellation_check()
 
     def drain() -> None:
-        while not errors and not over:
-            with lock:
-                taken = list(itertools.islice(pending, 1))
-            if not taken:
-                return
-            work(taken[0])
+        with cancelled_when(lambda: errors or cancelled()):  # ends a wait for the network
+            while not errors and not over:
+                with lock:
+                    taken = list(itertools.islice(pending, 1))
+                if not taken:
+                    return
+                work(taken[0])
 
     def help_out() -> None:
         at_work.add(threading.get_ident())

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from math import prod
-from typing import Any
 
 from loadstone._engine.boxes import (
     Box,
     Shape,
     as_slice,
     c_strides,
-    flat_boxes,
+    cut,
+    finest,
     matching_axes,
     shape_of,
     whole,
 )
-from loadstone._engine.buffers import copy
 from loadstone._engine.computed import Computed, Nibbles, PackedNibbles
 from loadstone._engine.evaluation import Part, Request
 from loadstone._engine.node import PIECE, Node
+from loadstone._engine.passes import Kept
 from loadstone._engine.reader import Reader
+from loadstone._engine.reshaped import Reshaped
 from loadstone._engine.stored import Stored
 from loadstone._numpy import Array, np
+
+# Each reshape across transposed axes splits a box into several. Past this many, a chain of them is
+# worked out step by step, or its time would grow exponentially.
+_MOST_TANGLES = 2
+_FEW_PIECES = 4  # reading the source this many times costs about as much as a temporary copy
+_SHORT_RUN = 1024  # bytes
 
 Axes = tuple[int | None, ...]
 """For each axis of a view, the axis that it comes from, or None for a new one of size 1."""
@@ -33,10 +40,18 @@ def view(node: Node, picks: tuple[range, ...], axes: Axes) -> Node:
     """Take a range, rising or falling, of each axis. Those left out of `axes` pick one index."""
     if picks == whole(node.shape) and axes == tuple(range(len(picks))):
         return node
-    if isinstance(node, _View) and all(picks):
+    if isinstance(node, _View) and all(picks) and 0 not in node.shape:
         inner = tuple(None if axis is None else node.axes[axis] for axis in axes)
-        if 0 not in node.shape:
-            return view(node.operands[0], node.picked(picks), inner)
+        return view(node.operands[0], node.picked(picks), inner)
+    is_whole = picks == whole(node.shape)
+    if isinstance(node, Reshaped):
+        if is_whole and (transposed := _transposed_under(node, axes)):
+            return transposed
+        if _base(node) is not node.operands[0] and prod(shape_of(picks)) * node.weight() <= PIECE:
+            node = Reshaped(node.shape, _base(node))
+    is_crop = node.height and not is_whole and all(p and p.step == 1 for p in picks)
+    if is_crop and (part := node.cropped(picks)):
+        return view(part, whole(part.shape), axes)
     shape = tuple(1 if axis is None else len(picks[axis]) for axis in axes)
     if not isinstance(node, Stored):
         return _View(shape, node, picks, axes)
@@ -54,8 +69,8 @@ def reshape(node: Node, shape: Shape) -> Node:
     """The same elements in C order. The caller has checked that their number agrees."""
     if shape == node.shape:
         return node
-    if isinstance(node, _Reshaped):
-        return reshape(node.operands[0], shape)
+    if isinstance(node, Reshaped):
+        return reshape(_base(node), shape)
     if isinstance(node, Stored):
         if node.strides is None or 0 in shape:
             return node.like(node.offset, shape, None)
@@ -67,7 +82,71 @@ def reshape(node: Node, shape: Shape) -> Node:
             strides += c_strides(shape[new.start : new.stop], steps[-1][1] if steps else 0)
         else:
             return node.like(node.offset, shape, tuple(strides))
-    return _Reshaped(shape, node)
+    reshaped = Reshaped(shape, node)
+    if reshaped.tangles == node.tangles:
+        return reshaped
+    if node.tangles and (node.tangles >= _MOST_TANGLES or _is_transposed(node)):
+        return Reshaped(shape, Kept(_with_kept_base(node)), tangled=True)
+    return Reshaped(shape, _Straightened(node), tangled=True) if _is_scattered(node) else reshaped
+
+
+class _Straightened(Kept):
+    """A transposed tensor put in C order first, which only a read of much of it gains from."""
+
+    __slots__ = ()
+
+
+def _base(node: Reshaped) -> Node:
+    (base,) = node.operands
+    return base.operands[0] if isinstance(base, _Straightened) else base
+
+
+def _is_transposed(node: Node) -> bool:
+    """Whether its last axis is not the source's fastest."""
+    axes = [axis for axis in node.order() if node.shape[axis] > 1]
+    return axes[-1] != max(axes)
+
+
+def _with_kept_base(node: Node) -> Node:
+    """A view of a tangled reshape is slow to read in tiles, unless that has a base in C order."""
+    if isinstance(node, _View) and isinstance(inner := node.operands[0], Reshaped):
+        base = inner.operands[0]
+        if inner.tangles > base.tangles and not isinstance(base, Kept):
+            inner = Reshaped(inner.shape, Kept(base), tangled=True)
+            return _View(node.shape, inner, node.picks, node.axes)
+    return node
+
+
+def _is_scattered(node: Node) -> bool:
+    """Whether a piece in C order would be a great many short runs of the source."""
+    room = max(1, PIECE // node.weight())
+    if prod(node.shape) <= _FEW_PIECES * room:
+        return False
+    box, run = next(cut(node.shape, room, tuple(range(len(node.shape))), room)), 1
+    for axis in reversed(node.order()):
+        run *= len(box[axis])
+        if len(box[axis]) < node.shape[axis]:
+            break
+    return run * node.dtype.itemsize < _SHORT_RUN
+
+
+def _transposed_under(node: Reshaped, axes: Axes) -> Node | None:
+    """A reshaped stored tensor, transposed by its strides, so that a chain stays one step long."""
+    base = _base(node)
+    fine = finest(base.shape, node.shape) if isinstance(base, Stored) and base.nbytes else None
+    if fine is None:
+        return None
+    splits = {new.start: old for old, new in matching_axes(fine, node.shape) if new}
+    order = [split for axis in axes if axis is not None for split in splits[axis]]
+    shape = tuple(1 if axis is None else node.shape[axis] for axis in axes)
+    return reshape(transpose(reshape(base, fine), order), shape)
+
+
+def is_view(node: Node) -> bool:
+    """Whether it only moves the elements of a tensor that is not computed."""
+    while isinstance(node, _View | Reshaped | Kept):
+        node = node.operands[0]
+    return not node.height
 
 
 def unpack_nibbles(packed: Node, shape: Shape) -> Node:
@@ -122,94 +201,3 @@ class _View(Computed):
         out = out.transpose(sorted(range(len(kept)), key=kept.__getitem__))
         dropped = [slice(None) if axis in kept else None for axis in range(len(self.picks))]
         parts[0].fill(out[(*dropped, ...)])
-
-
-class _Reshaped(Computed):
-    """Within each group of matching axes, a box lies in one run of flat indexes.
-
-    The base fills those runs, and the box is then a strided view of them.
-    """
-
-    __slots__ = ("_groups", "_order")
-
-    def __init__(self, shape: Shape, base: Node) -> None:
-        super().__init__(shape, base.dtype, base)
-        self._groups = [] if 0 in shape else matching_axes(base.shape, shape)
-        places = {axis: place for place, axis in enumerate(base.order())}
-        groups = sorted(self._groups, key=lambda group: places[group[0][-1]] if group[0] else -1)
-        self._order = tuple(axis for _, new in groups for axis in new) or super().order()
-
-    def shallow_weight(self) -> int:
-        return self.operands[0].weight()
-
-    def order(self) -> Shape:
-        return self._order
-
-    def _spans(self, box: Box) -> list[range]:
-        spans = []
-        for _, new in self._groups:
-            first = last = 0
-            for axis in new:
-                first = first * self.shape[axis] + box[axis][0]
-                last = last * self.shape[axis] + box[axis][-1]
-            spans.append(range(first, last + 1))
-        return spans
-
-    def _choices(self, spans: list[range]) -> Iterator[tuple[tuple[slice, Box], ...]]:
-        """Each box of the base that the runs hold, as one box of each group and its place."""
-        shape = self.operands[0].shape
-        groups = zip(self._groups, spans, strict=True)
-        return itertools.product(*[_placed(shape[o.start : o.stop], s) for (o, _), s in groups])
-
-    def needs(self, box: Box) -> Sequence[Request]:
-        spans = self._spans(box)
-        size = prod(map(len, spans))
-        if size > prod(shape_of(box)) and size * self.weight() > PIECE // 2:
-            return []  # too much that is not wanted: `assemble` splits the box
-        return [
-            (self.operands[0], tuple(span for _, part in choice for span in part))
-            for choice in self._choices(spans)
-        ]
-
-    def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
-        spans = self._spans(box)
-        if not parts:
-            self._fill_halves(box, out, reader, spans)
-            return
-        sizes = shape_of(tuple(spans))
-        direct = prod(sizes) == out.size and out.flags.c_contiguous
-        flat = out.reshape(sizes) if direct else np.empty(sizes, out.dtype)
-        for choice, part in zip(self._choices(spans), parts, strict=True):
-            places: tuple[Any, ...] = (*(place for place, _ in choice), ...)
-            # This reshape only splits axes, so it is always a view.
-            part.fill(flat[places].reshape(shape_of(part.box)))
-        if not direct:
-            layout = []
-            for (_, new), stride in zip(self._groups, flat.strides, strict=True):
-                strides = c_strides(self.shape[new.start : new.stop], stride)
-                for axis, step in zip(new, strides, strict=True):
-                    layout.append(box[axis].step * step if len(box[axis]) > 1 else 0)
-            copy(out, np.ndarray(out.shape, out.dtype, flat, strides=layout))
-
-    def _fill_halves(self, box: Box, out: Array, reader: Reader, spans: list[range]) -> None:
-        """Split a box whose runs hold much that it does not want."""
-        groups = self._groups
-        waste = [
-            len(span) / prod(out.shape[new.start : new.stop])
-            for (_, new), span in zip(groups, spans, strict=True)
-        ]
-        axis = next(a for a in groups[waste.index(max(waste))][1] if out.shape[a] > 1)
-        middle = out.shape[axis] // 2
-        for half in (slice(middle), slice(middle, None)):
-            part = (*box[:axis], box[axis][half], *box[axis + 1 :])
-            self.fill(part, out[(slice(None),) * axis + (half,)], reader)
-
-
-def _placed(shape: Shape, span: range) -> list[tuple[slice, Box]]:
-    """The boxes of a run of flat indexes, each with its place in the run."""
-    found, start = [], 0
-    for box in flat_boxes(shape, span.start, span.stop):
-        stop = start + prod(shape_of(box))
-        found.append((slice(start, stop), box))
-        start = stop
-    return found

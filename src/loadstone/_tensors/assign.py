@@ -12,23 +12,21 @@ from loadstone._dtypes import DType
 from loadstone._engine.boxes import Shape
 from loadstone._engine.buffers import copy
 from loadstone._engine.computed import Elementwise
-from loadstone._engine.node import PIECE, Node
+from loadstone._engine.node import PIECE, Constant, Node
 from loadstone._engine.reader import Reader, subject
 from loadstone._engine.scatter import Update, overwrite
 from loadstone._engine.stored import Stored
 from loadstone._engine.sweep import read_all
-from loadstone._engine.views import reshape
+from loadstone._engine.views import is_view, reshape
 from loadstone._errors import MismatchError, UsageError, io_error
 from loadstone._frameworks import framework_of, get_framework
 from loadstone._numpy import Array, np
 from loadstone._storage.editable import EditableFile
 from loadstone._storage.file import File
+from loadstone._tensors.arithmetic import MisfitError
 from loadstone._tensors.casts import cast
+from loadstone._tensors.expressions import Expression
 from loadstone._tensors.resident import Resident
-
-
-class _MisfitError(MismatchError, ValueError):
-    """What NumPy raises a ValueError for."""
 
 
 class _Broadcast(Elementwise):
@@ -48,7 +46,7 @@ def assign(name: str | None, node: Node, value: Any, operation: str | None = Non
         values = _as_node(value, target.dtype, operation is not None)
         update = _update(operation, target.dtype, values.dtype) if operation else None
         if values.dtype.kind == "c" and target.dtype.kind != "c":
-            raise _MisfitError(f"{target.dtype} cannot hold complex values. Take a real part.")
+            raise MisfitError(f"{target.dtype} cannot hold complex values. Take a real part.")
         shape = _lined_up(values.shape, target.shape)
     except MismatchError as error:
         raise type(error)(target.source.name, f"{subject(name)}: {error}") from None
@@ -62,14 +60,28 @@ def assign(name: str | None, node: Node, value: Any, operation: str | None = Non
         overwrite(name, target, values, update)
 
 
+def has_no_place(node: Node) -> bool:
+    """Whether it was worked out, so that `+=` cannot have been meant to change a file."""
+    if isinstance(node, Expression):
+        return True
+    computed = node.height and not is_view(node)
+    return bool(computed) and not any(_is_writable(leaf) for leaf in node.leaves())
+
+
+def _is_writable(leaf: Node) -> bool:
+    root = leaf.source.root if isinstance(leaf, Stored) else None
+    return isinstance(root, EditableFile) and root.writable
+
+
 def _target(name: str | None, node: Node) -> Stored:
     leaves = [leaf for leaf in node.leaves() if isinstance(leaf, Stored)]
     root = leaves[0].source.root if leaves else None
-    if not isinstance(root, EditableFile) or not root.writable:
+    if root is None or not _is_writable(leaves[0]):
         raise UsageError(
             root.label if root else None,
             f"{subject(name)} is not open for writing. Open a safetensors, npy or raw file with "
-            "mode='r+', or change the array that .read() gives.",
+            "mode='r+', or change the array that .read() gives. For a new lazy tensor, write "
+            "t = t + x.",
         )
     if not isinstance(node, Stored):
         raise UsageError(
@@ -94,7 +106,7 @@ def _as_node(value: Any, dtype: DType, operand: bool) -> Node:
         if array.dtype.kind not in "OSUc" and wanted is not None:
             array = np.asarray(value, wanted)
     except (ValueError, TypeError, OverflowError) as error:
-        raise _MisfitError(f"these values do not fit {dtype} ({error}).") from error
+        raise MisfitError(f"these values do not fit {dtype} ({error}).") from error
     return Resident(array, get_framework("numpy"))
 
 
@@ -104,7 +116,7 @@ def _lined_up(given: Shape, wanted: Shape) -> Shape:
     while len(shape) > len(wanted) and shape[0] == 1:
         shape = shape[1:]
     if len(shape) > len(wanted) or any(a not in (1, b) for a, b in zip(shape, wanted, strict=True)):
-        raise _MisfitError(f"values of shape {given} do not broadcast to the shape {wanted}.")
+        raise MisfitError(f"values of shape {given} do not broadcast to the shape {wanted}.")
     return shape
 
 
@@ -117,7 +129,7 @@ def _update(operation: str, dtype: DType, other: DType) -> Update:
     try:
         update(np.empty(0, dtype.carrier), np.empty(0, other.carrier))
     except TypeError as error:
-        raise _MisfitError(
+        raise MisfitError(
             f"{dtype} cannot hold what it gives to {operation} {other}. Cast the values first."
         ) from error
     return update
@@ -131,8 +143,7 @@ def _apart(name: str | None, values: Node, target: Stored) -> Iterator[Node]:
     if not any(_disturbs(target, file, leaf) for leaf in values.leaves()):
         yield values
     elif values.nbytes <= PIECE:
-        (array,) = read_all([(name, values)])
-        yield Resident(array.view(values.dtype.numpy), get_framework("numpy"))
+        yield Constant(read_all([(name, values)])[0], values.dtype)
     else:
         with _spool(file, values.nbytes) as spool:
             stored = Stored(spool, 0, values.dtype, values.shape)

@@ -8,13 +8,9 @@ bytes that it has in the whole.
 from __future__ import annotations
 
 import bisect
-import contextlib
 import itertools
-import os
-import threading
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loadstone._codecs.floats import Typed, cast_into
 from loadstone._dtypes import FLOAT32, DType
@@ -25,6 +21,7 @@ from loadstone._engine.node import Node
 from loadstone._engine.passes import Kept
 from loadstone._engine.reader import Reader
 from loadstone._numpy import Array, np
+from loadstone._tensors.blas import one_blas_thread
 
 _THIN = 128  # an inner size up to which the operands cost little beside the result
 _THIN_TILE, _TILE = (32, 2048), (256, 512)  # rows and columns
@@ -65,7 +62,7 @@ class _Product(Computed):
         height, width = _THIN_TILE if inner <= _THIN else _TILE
         rows = _tiles(box[-2], height, self.shape[-2])
         columns = _tiles(box[-1], width, self.shape[-1])
-        with _one_blas_thread(), np.errstate(all="ignore"):
+        with one_blas_thread(), np.errstate(all="ignore"):
             for places in itertools.product(*map(enumerate, box[:-2])):
                 batch = tuple(range(index, index + 1) for _, index in places)
                 matrix = out[(*(place for place, _ in places), ...)]
@@ -135,52 +132,3 @@ def _reach(band: list[_Tile]) -> range:
 
 def _within(part: range, whole: range) -> slice:
     return as_slice(range(part.start - whole.start, part.stop - whole.start, part.step))
-
-
-@cache
-def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    np.empty(0)  # NumPy has to have loaded its BLAS
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-class _Limit:
-    """The number of BLAS threads is the process's, so the last product to end puts it back."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()  # a signal handler may start a job of its own
-        self.users = 0
-        self.before: list[int] = []
-
-    def restore(self) -> None:
-        if self.before:
-            for library, threads in zip(_libraries(), self.before, strict=True):
-                library.set_num_threads(threads)
-        self.before = []
-
-    def after_fork(self) -> None:
-        """The threads that held the lock and the limit are gone."""
-        self.lock, self.users = threading.RLock(), 0
-
-
-_limit = _Limit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_limit.after_fork)
-
-
-@contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    libraries = _libraries()
-    with _limit.lock:
-        _limit.users += 1
-        _limit.before = _limit.before or [library.num_threads for library in libraries]
-    try:
-        for library in libraries:  # every time: with OpenMP, each thread has its own number
-            library.set_num_threads(1)
-        yield
-    finally:
-        with _limit.lock:
-            _limit.users -= 1
-            if not _limit.users:
-                _limit.restore()

@@ -7,27 +7,40 @@ from typing import Any, Self
 from loadstone._dtypes import DType, as_dtype
 from loadstone._engine import views
 from loadstone._engine.node import Node
+from loadstone._engine.stored import Stored
 from loadstone._engine.sweep import read_all
 from loadstone._frameworks import get_framework
 from loadstone._numpy import Array, np
 from loadstone._tensors.casts import cast
 from loadstone._tensors.handover import hand_over
 from loadstone._tensors.indexing import integers, parse_axis, parse_index, parse_shape
+from loadstone._tensors.operators import Operators
+
+_MOST_EXTRA = 16  # times a tensor's size: the largest record that is read to check it
 
 
-class Tensor:
-    """A tensor that has not been read. Indexing, transposing, reshaping and casting stay lazy.
+class Tensor(Operators):
+    """A tensor that has not been read.
 
-    Tensors come from a `Checkpoint`; the constructor is not public.
+    Indexing, transposing, reshaping, casting, `+ - * / @`, `abs` and the reductions stay lazy, and
+    follow NumPy's rules. Tensors come from a `Checkpoint`; the constructor is not public.
+
+    Example:
+        >>> mean = (a["w"] + b["w"]) / 2
+        >>> mean[:2].read()
     """
 
-    __slots__ = ("_attributes", "_encoding", "_name", "_node", "_stays_numpy")
+    __slots__ = ("_attributes", "_encoding", "_name", "_sliced", "_stays_numpy")
 
     def __init__(self, node: Node, encoding: str | None = None) -> None:
         self._node, self._encoding = node, encoding
         self._name: str | None = None  # for messages: the first that naming gave it
         self._stays_numpy = False  # a NumPy array among a framework's tensors
         self._attributes: dict[str, Any] | None = None  # pickled with it, and holding tensors
+        self._sliced = False  # the user asked for a part, so reading it reads no more
+
+    def _result(self, node: Node) -> Tensor:
+        return Tensor(node)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,26 +71,45 @@ class Tensor:
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True
+        """True, but for a single number that was worked out, as in `if abs(a - b).max():`."""
+        from_pass = self._node.waits and not self._node.shape
+        return bool(self._only_value()) if from_pass else True
 
     def __getitem__(self, index: Any) -> Tensor:
-        return derive(self, views.view(self._node, *parse_index(index, self.shape)))
+        node = self._node
+        part = node.rows(index) if type(node) is Stored else None
+        if part is None:
+            picks, axes = parse_index(index, node.shape)
+            part = node.rearranged(lambda node: views.view(node, picks, axes))
+        if part is node:
+            return self
+        derived = Tensor(part, self._encoding)
+        derived._name, derived._stays_numpy, derived._sliced = self._name, self._stays_numpy, True
+        return derived
 
     def __setitem__(self, index: Any, values: Any) -> None:
         """Write to the file, broadcasting and casting as NumPy does. It must be open to write."""
         self[index]._assign(values)
 
     def __iadd__(self, values: Any) -> Self:
-        return self._assign(values, "add")
+        return self._update("add", values)
 
     def __isub__(self, values: Any) -> Self:
-        return self._assign(values, "subtract")
+        return self._update("subtract", values)
 
     def __imul__(self, values: Any) -> Self:
-        return self._assign(values, "multiply")
+        return self._update("multiply", values)
 
     def __itruediv__(self, values: Any) -> Self:
-        return self._assign(values, "divide")
+        return self._update("divide", values)
+
+    def _update(self, operation: str, values: Any) -> Self:
+        """Write to the file, or for a tensor that has no place in one, give `self + values`."""
+        from loadstone._tensors.assign import has_no_place
+
+        if has_no_place(self._node):
+            return self._calculate(operation, self, values)
+        return self._assign(values, operation)
 
     def _assign(self, values: Any, operation: str | None = None) -> Self:
         from loadstone._tensors.assign import assign
@@ -92,16 +124,17 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         """Permute the axes as NumPy does; with no arguments, reverse them."""
-        if not axes or axes[0] is None:
-            return derive(self, views.transpose(self._node, range(self.ndim)[::-1]))
-        order = [parse_axis(axis, self.ndim) for axis in integers(axes)]
+        order = list(range(self.ndim))[::-1]
+        if axes and axes[0] is not None:
+            order = [parse_axis(axis, self.ndim) for axis in integers(axes)]
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"the axes {integers(axes)} must name each of {self.ndim} axes once")
-        return derive(self, views.transpose(self._node, order))
+        return derive(self, self._node.rearranged(lambda node: views.transpose(node, order)))
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in C order. One size may be -1."""
-        return derive(self, views.reshape(self._node, parse_shape(integers(shape), self.shape)))
+        sizes = parse_shape(integers(shape), self.shape)
+        return derive(self, self._node.rearranged(lambda node: views.reshape(node, sizes)))
 
     def astype(self, dtype: Any) -> Tensor:
         """Cast, rounding as torch does. Reading warns if a finite value overflows a float."""
@@ -117,8 +150,20 @@ class Tensor:
 
     def read(self, framework: str = "numpy", device: Any = None) -> Any:
         """A new, writable, C-contiguous array in native byte order, valid after closing."""
+        node = self._node
+        if framework == "numpy" and device is None and type(node) is Stored:
+            array = node.read_at_once() if self._sliced or node.source is node.source.root else None
+            if array is not None:
+                return array
         adapter = get_framework(framework, device)
-        return hand_over([(self._name, self._node)], [adapter], device=device, thorough=False)[0]
+        tensors = [(self._name, node)]
+        return hand_over(tensors, [adapter], device=device, thorough=self._fills_record())[0]
+
+    def _fills_record(self) -> bool:
+        """Whether it is so much of a checksummed record that the rest is worth reading."""
+        node = self._node
+        guard = node.source.guard() if isinstance(node, Stored) and not self._sliced else None
+        return guard is not None and guard.size <= _MOST_EXTRA * node.nbytes
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -129,7 +174,7 @@ class Tensor:
     def __dlpack__(self, **options: Any) -> Any:
         from loadstone._frameworks.dlpack import export
 
-        (array,) = read_all([(self._name, self._node)], thorough=False)
+        (array,) = read_all([(self._name, self._node)], thorough=self._fills_record())
         return export(array, self._node.dtype, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -153,12 +198,45 @@ def dtype_of(tensor: Tensor) -> DType:
     return tensor._node.dtype
 
 
+def name_of(tensor: Tensor) -> str | None:
+    """What messages call it."""
+    return tensor._name
+
+
+def set_name(tensor: Tensor, name: str | None) -> None:
+    tensor._name = name
+
+
+def stays_numpy(tensor: Tensor) -> bool:
+    """Whether it was a NumPy array among a framework's tensors, and so loads as one."""
+    return tensor._stays_numpy
+
+
+def set_stays_numpy(tensor: Tensor, stays: bool = True) -> None:
+    tensor._stays_numpy = stays
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any] | None:
+    """The attributes that it was pickled with, if any of them hold tensors."""
+    return tensor._attributes
+
+
+def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    tensor._attributes = attributes
+
+
+def set_node(tensor: Tensor, node: Node) -> None:
+    """For a reader that learns what a tensor is after placing it in a tree."""
+    tensor._node = node
+
+
 def derive(tensor: Tensor, node: Node) -> Tensor:
     """A tensor made from another, whose name and encoding it keeps."""
     if node is tensor._node:
         return tensor
     derived = Tensor(node, tensor._encoding)
     derived._name, derived._stays_numpy = tensor._name, tensor._stays_numpy
+    derived._sliced = tensor._sliced
     return derived
 
 
