@@ -82,7 +82,6 @@ class Computed(Node):
             return self._label(), *[node.identity() for node in self.operands]
         if self._identity is None:
             for node in walk([self], _unidentified):
-                assert isinstance(node, Computed)
                 node._identity = Identity(node._label(), [n.identity() for n in node.operands])
         return self._identity
 
@@ -98,7 +97,8 @@ class Computed(Node):
         return None
 
     def __getstate__(self) -> Any:
-        attributes, slots = super().__getstate__()  # type: ignore[misc]
+        state: Any = super().__getstate__()
+        attributes, slots = state
         return attributes, {**slots, "_identity": None}  # it holds addresses
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -106,9 +106,8 @@ class Computed(Node):
             return super().__reduce_ex__(protocol)
         # Pickle recurses, so a deep graph goes as a list in which numbers stand for operands.
         numbers: dict[Node, int] = {}
-        records = []
-        for node in walk([self], lambda node: [n for n in node.inputs() if n.height > SHALLOW]):
-            assert isinstance(node, Computed)
+        records: list[tuple[type[Computed], dict[str, Any]]] = []
+        for node in walk([self], _deep_operands):
             attributes, slots = node.__getstate__()
             slots["operands"] = [numbers.get(operand, operand) for operand in node.operands]
             numbers[node] = len(records)
@@ -116,10 +115,13 @@ class Computed(Node):
         return _rebuild, (records,)
 
 
-def _unidentified(node: Node) -> list[Node]:
-    assert isinstance(node, Computed)
+def _unidentified(node: Computed) -> list[Computed]:
     computed = (operand for operand in node.operands if isinstance(operand, Computed))
     return [operand for operand in computed if operand.height > 1 and operand._identity is None]
+
+
+def _deep_operands(node: Computed) -> list[Computed]:
+    return [n for n in node.operands if isinstance(n, Computed) and n.height > SHALLOW]
 
 
 def _passing_problems_on(node: Node) -> tuple[Node, ...]:

@@ -119,10 +119,9 @@ class ChecksumTracker:
         elif self.thorough:
             # Remembered, or writing a record out in many parts would read it once for each.
             mark = (*source.extent(0, source.size)[1:], source.size, checksum.value)
-            sound = vars(source.root).setdefault("sound", set())  # it travels in a pickle
-            if mark not in sound:
+            if mark not in source.root.sound:
                 account.check(source)
-                sound.add(mark)
+                source.root.sound.add(mark)
         else:
             self.unchecked = True
 

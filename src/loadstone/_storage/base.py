@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -132,6 +132,8 @@ class Root(Source):
 
     def __init__(self, label: str, size: int) -> None:
         self.label, self.size, self.checksum = label, size, None
+        self.sound: set[Hashable] = set()
+        """The records that were checked whole for the sake of a part. It travels in a pickle."""
 
     @property
     def root(self) -> Root:  # type: ignore[override]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
 import threading
+from collections.abc import Iterator
 from typing import IO, Any
 
 from loadstone._errors import SourceError, UsageError, io_error
@@ -41,11 +44,18 @@ class Stream(Root):
                 label, "the file object is closed or cannot seek. Pass a path or bytes instead."
             ) from error
         super().__init__(label, size)
-        self._file, self._lock = file, threading.Lock()
+        self._file = file
+        self._make_lock()
+
+    def _make_lock(self) -> None:
+        # Re-entrant, because a signal handler may read while the code that it interrupted does.
+        self._lock, self._process, self._reading = threading.RLock(), os.getpid(), False
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
+        if self._process != os.getpid():  # forked, perhaps in the middle of another thread's read
+            self._make_lock()
         try:
-            with self._lock:
+            with self._lock, self._turn():
                 self._file.seek(offset)
                 while buffer and (count := self._read_some(buffer)):
                     buffer = buffer[count:]
@@ -55,6 +65,18 @@ class Stream(Root):
             raise SourceError(self.label, "the file object was closed. Keep it open.") from error
         if buffer:
             raise SourceError(self.label, "the file became shorter while open. Open it again.")
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A read that interrupts another leaves the file where that one had it."""
+        interrupts, self._reading = self._reading, True
+        position = self._file.tell() if interrupts else None
+        try:
+            yield
+        finally:
+            self._reading = interrupts
+            if position is not None:
+                self._file.seek(position)
 
     def _read_some(self, buffer: memoryview) -> int:
         try:
@@ -68,4 +90,5 @@ class Stream(Root):
         return {**super().__getstate__(), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_lock": threading.Lock()})
+        super().__setstate__(state)
+        self._make_lock()

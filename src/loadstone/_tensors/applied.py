@@ -195,7 +195,7 @@ def _agree(first: Array, second: Array) -> bool:
         widen(np.ravel(x).astype(dtype.numpy).view(dtype.carrier), dtype) for x in (first, second)
     )
     ulps = _ULPS if dtype.itemsize >= 4 else 1  # narrow floats are worked on in float32
-    tolerance = ulps * float(ml_dtypes.finfo(dtype.numpy).eps)
+    tolerance = ulps * float(ml_dtypes.finfo(dtype.numpy).eps)  # type: ignore[no-untyped-call]
     typical = float(np.median(np.abs(a[np.isfinite(a)]))) if np.isfinite(a).any() else 0.0
     return bool(np.allclose(a, b, tolerance, tolerance * typical, equal_nan=True))
 
@@ -227,8 +227,8 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mod"):
 def _posing(value: Array, whole: Shape) -> Array:
     """One value that gives the whole tensor's shape to a function that branches on it."""
 
-    class Posing(np.ndarray):  # type: ignore[type-arg]
-        shape = tuple(map(_Claim, whole))
+    class Posing(np.ndarray):
+        shape: Any = tuple(map(_Claim, whole))
         size = _Claim(prod(whole))
         nbytes = _Claim(prod(whole) * value.itemsize)
 

@@ -33,11 +33,12 @@ def snapshot(function: Any) -> Any:
 
 def state_of(function: Any) -> Hashable:
     """Equal for functions with the same code that read the same values."""
-    return _Walk(copying=False).describe(function)
+    state: Hashable = _Walk(copying=False).describe(function)
+    return state
 
 
 class _Opened(NamedTuple):
-    label: Hashable
+    label: Any
     values: list[Any]
     rebuild: Callable[[list[Any]], Any]
 
@@ -66,7 +67,7 @@ class _Walk:
         self._path.pop()
         return opened, found
 
-    def describe(self, value: Any) -> Hashable:
+    def describe(self, value: Any) -> Any:
         if type(value) in _PLAIN or isinstance(value, np.generic):
             return type(value), value if type(value) in (int, str, bytes) else repr(value)
         if _is_small_array(value):
@@ -120,7 +121,7 @@ def _open(value: Any, most: int) -> _Opened | None:
 
 def _holds_settings(value: Any) -> bool:
     """Whether it is a user's object or module, and not a lock, a file or a library."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, type) or not kind.__dictoffset__ or hasattr(kind, "__del__"):
         return False
     if _is_library(value.__name__ if kind is ModuleType else kind.__module__):

@@ -65,7 +65,7 @@ class _Product(Computed):
         with one_blas_thread(), np.errstate(all="ignore"):
             for places in itertools.product(*map(enumerate, box[:-2])):
                 batch = tuple(range(index, index + 1) for _, index in places)
-                matrix = out[(*(place for place, _ in places), ...)]
+                matrix = out[tuple(place for place, _ in places)]
                 self._fill_matrix(batch, rows, columns, matrix, reader)
 
     def _fill_matrix(

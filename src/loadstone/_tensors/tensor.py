@@ -77,7 +77,7 @@ class Tensor(Operators):
 
     def __getitem__(self, index: Any) -> Tensor:
         node = self._node
-        part = node.rows(index) if type(node) is Stored else None
+        part: Node | None = node.rows(index) if type(node) is Stored else None
         if part is None:
             picks, axes = parse_index(index, node.shape)
             part = node.rearranged(lambda node: views.view(node, picks, axes))

@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from loadstone._dtypes import DType
 from loadstone._engine.boxes import Box, Shape, shape_of
@@ -107,7 +108,8 @@ class Tiled(Computed):
 
     def assemble(self, box: Box, out: Array, reader: Reader, parts: Sequence[Part]) -> None:
         for (_, _, place), part in zip(self._overlaps(box), parts, strict=True):
-            part.fill(out[(*place, ...)])
+            index: tuple[Any, ...] = (*place, ...)
+            part.fill(out[index])
 
 
 def join(parts: Sequence[Node], axis: int) -> Node:
