@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from loadstone._storage.cancellation import cancellation_check, cancelled_when
+from loadstone._storage.locks import holds_a_lock
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ def run_all(work: Callable[[T], object], items: Iterable[T], threads: int) -> No
     pending = iter(items)
     first = list(itertools.islice(pending, threads))
     pending = itertools.chain(first, pending)
-    if len(first) < 2:
+    if len(first) < 2 or holds_a_lock():
         for item in pending:
             work(item)
         return
@@ -44,6 +45,7 @@ def run_all(work: Callable[[T], object], items: Iterable[T], threads: int) -> No
     # Thread.join and Thread.start cannot be trusted once interrupted, so each helper signs in
     # before it looks for work. One that starts late finds the job over.
     at_work: set[int] = set()
+    ended: list[None] = []
     left: queue.SimpleQueue[None] = queue.SimpleQueue()
     over, cancelled = False, cancellation_check()
 
@@ -64,12 +66,19 @@ def run_all(work: Callable[[T], object], items: Iterable[T], threads: int) -> No
             errors.append(error)
         finally:
             at_work.remove(threading.get_ident())
+            ended.append(None)
             left.put(None)
 
     helpers: list[threading.Thread] = []
     try:
-        _start(helpers, help_out, len(first) - 1)
-        drain()
+        # Signal handlers run on the main thread. It only waits, so that a job which one of them
+        # starts finds no lock held by the code that it interrupted.
+        is_main = threading.current_thread() is threading.main_thread()
+        _start(helpers, help_out, len(first) if is_main else len(first) - 1)
+        if not is_main or not helpers:
+            drain()
+        while len(ended) < len(helpers) and os.getpid() == process:
+            _wait(left)
     except BaseException as error:
         errors.insert(len(errors) if isinstance(error, Exception) else 0, error)
     finally:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
-import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
 from loadstone._errors import SourceError, UsageError, io_error
 from loadstone._storage.base import Root
+from loadstone._storage.locks import SourceLock
 
 
 class Memory(Root):
@@ -44,16 +43,9 @@ class Stream(Root):
                 label, "the file object is closed or cannot seek. Pass a path or bytes instead."
             ) from error
         super().__init__(label, size)
-        self._file = file
-        self._make_lock()
-
-    def _make_lock(self) -> None:
-        # Re-entrant, because a signal handler may read while the code that it interrupted does.
-        self._lock, self._process, self._reading = threading.RLock(), os.getpid(), False
+        self._file, self._lock, self._reading = file, SourceLock(), False
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
-        if self._process != os.getpid():  # forked, perhaps in the middle of another thread's read
-            self._make_lock()
         try:
             with self._lock, self._turn():
                 self._file.seek(offset)
@@ -85,10 +77,3 @@ class Stream(Root):
             data = self._file.read(len(buffer))
             buffer[: len(data)] = data
             return len(data)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._make_lock()
