@@ -32,7 +32,7 @@ def on_signal():
 
 
 @posix
-@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, TimeoutError])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, ArithmeticError])
 def test_no_thread_outlives_an_interrupted_job(tmp_path, tiny_pieces, on_signal, error):
     first, finished = threading.Lock(), []
 
