@@ -44,8 +44,10 @@ class _View(io.RawIOBase):
             if self._reads_text:
                 self._structures.check_strings(self._at, bytes(target))
         except LoadstoneError as error:
-            self.failure = error
-            raise
+            # Raised through HDF5, it would leave a file half open, which crashes Python at exit.
+            self.failure = self.failure or error.with_traceback(None)
+        if self.failure:
+            target[:] = bytes(len(target))  # in which HDF5 finds nothing to follow
         self._at += len(target)
         return len(target)
 
@@ -81,10 +83,12 @@ def opened(source: Source, *, reads_text: bool = False) -> Iterator[Any]:
     try:
         with h5py.File(view, "r") as file:
             yield file
-    except LoadstoneError:
-        raise
-    except _FAULTS as error:
+    except (LoadstoneError, *_FAULTS) as error:
         if view.failure:
             raise view.failure from None
+        if isinstance(error, LoadstoneError):
+            raise
         cause = f"HDF5 cannot read it: {str(error)[:200]}. {GET_AGAIN}"
         raise DamagedError(source.name, cause) from error
+    if view.failure:
+        raise view.failure
