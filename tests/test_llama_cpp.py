@@ -1,5 +1,7 @@
 """GGUF files beside llama.cpp's converter, quantiser and runtime. Run `make test-llama-cpp`."""
 
+# ruff: noqa: E402
+
 import json
 import os
 import re
@@ -120,7 +122,9 @@ def test_gemma_with_a_vision_tower_gives_its_language_model(tmp_path):
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     text = transformers.AutoConfig.from_pretrained(folder)
     config = transformers.Gemma3Config(text_config=text, vision_config=vision)
-    randomize(transformers.Gemma3ForConditionalGeneration(config)).bfloat16().save_pretrained(folder)
+    randomize(transformers.Gemma3ForConditionalGeneration(config)).bfloat16().save_pretrained(
+        folder
+    )
     report = loadstone.convert(folder, tmp_path / "ours.gguf")
     assert_same_file(tmp_path / "ours.gguf", their_conversion(folder, tmp_path / "theirs.gguf"))
     assert any("vision_tower" in name for name in report.left_out)

@@ -19,6 +19,7 @@ from loadstone._errors import UsageError
 from loadstone._inspecting.distance import Distance, measure
 from loadstone._inspecting.numbers import steps
 from loadstone._loading.open import open
+from loadstone._models.checkpoint import model_of
 from loadstone._models.opening import SourceLike
 from loadstone._numpy import Array, np
 from loadstone._progress import progress_bar
@@ -74,17 +75,23 @@ def diff(
     """Compare the tensors of two checkpoints of any formats, in fixed memory.
 
     Values match if |a - b| <= atol + rtol * |b|, or if both are NaN. With no tolerance the dtypes
-    must match too. `recipe` is applied to `a` first.
+    must match too. `recipe` is applied to `a` first. Without one, a GGUF file is compared with a
+    transformers model under that model's names.
     """
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not 0 <= tolerance < math.inf:
             raise UsageError(f"{name} is zero or a positive number such as 1e-5, not {tolerance}.")
-    with open(a) as opened, open(b) as second:
+    with open(a) as opened, open(b) as other:
         first: Mapping[str, Tensor] = opened
+        second: Mapping[str, Tensor] = other
         if recipe is not None:
             from loadstone._transforms.recipes.recipe import apply_recipes
 
             first = apply_recipes(recipe, opened)
+        elif "gguf" in (model_of(opened).layout, model_of(other).layout):
+            from loadstone._transforms.gguf.pairing import pair_with_gguf
+
+            first, second = pair_with_gguf(model_of(opened), model_of(other))
         nodes = {
             name: (node_of(t), node_of(second[name])) for name, t in first.items() if name in second
         }
