@@ -21,7 +21,7 @@ _EACH_DIGIT = r"\p{N}"
 _GPT2, _GPT2_BY_DIGIT = "gpt-2", "smollm"
 # A vocabulary this large has a token of several digits, unless its training kept digits apart.
 _TELLING_SIZE = 10_000
-_JOINED_DIGIT = re.compile(r"[0-9][^\n]|[^\n][0-9]")
+_JOINED_DIGIT = re.compile(r"[0-9](?:[^\n]|(?<=[^\n].))")  # in tokens that are a line each
 
 
 class PreTokenizer(NamedTuple):
