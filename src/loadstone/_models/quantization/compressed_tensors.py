@@ -176,4 +176,6 @@ def _if_alike(options: list[Settings]) -> Settings | None:
     return options[0] if options and all(o.values == options[0].values for o in options) else None
 
 
-SCHEME = Scheme(_METHOD, ("_packed", "_scale"), find, decode, aliases=("compressed_tensors",))
+SCHEME = Scheme(
+    _METHOD, ("_packed", "_scale"), find, decode, aliases=("compressed_tensors",), is_uniform=False
+)

@@ -15,7 +15,6 @@ from loadstone._models.quantization.groups import (
     Tensors,
     along_rows,
     blocks_in,
-    gather,
 )
 from loadstone._models.quantization.nodes import E2M1, Coding, Dequantized, exponents
 from loadstone._models.quantization.signs import is_narrow
@@ -37,9 +36,8 @@ def find(name: str, tensors: Tensors, method: str | None) -> Group | None:
         is_ours = name.endswith("weight_scale_inv")
     if not is_ours:
         return None
-    group = gather(weight, weight, {"codes": ""}, tensors)
-    group.members["scales"] = name  # it multiplies, even if it is called an inverse
-    return group
+    # The scales multiply, even if they are called an inverse.
+    return Group(weight, {"scales": name} if codes is None else {"codes": weight, "scales": name})
 
 
 def decode(layer: Layer) -> Decoded:
@@ -59,7 +57,9 @@ def decode(layer: Layer) -> Decoded:
     node = Dequantized(shape, layer.dtype, codes, coding, block, scales=scales)
     if coding.bits == 4:
         return Decoded(node, "mxfp4")
-    return Decoded(node, "fp8-block" if 1 < block[-1] < shape[-1] or _sized(layer) else "fp8")
+    if layer.settings.method == "mxfp8":
+        return Decoded(node, "mxfp8")
+    return Decoded(node, "fp8-block" if _sized(layer) else "fp8")
 
 
 def _sized(layer: Layer) -> bool:

@@ -90,8 +90,11 @@ class Layer:
     def grid(self, role: str, shape: Shape, block: Shape, dtypes: Iterable[str] = ()) -> Node:
         """A member with one value for each block. It may lack the last axes if their size is 1."""
         sizes = blocks_in(shape, block)
+        node = self.node(role, dtypes=dtypes)
+        if node.shape == sizes:
+            return node
         shorter = [sizes[:rank] for rank in range(len(sizes)) if prod(sizes[rank:]) == 1]
-        return views.reshape(self.node(role, sizes, *shorter, dtypes=dtypes), sizes)
+        return views.reshape(self.node(role, sizes, *shorter), sizes)
 
     def misfit(self, role: str, what: str) -> DamagedError:
         return DamagedError(
@@ -137,3 +140,5 @@ class Scheme(NamedTuple):
     """Other values of `quant_method`."""
     is_linear: bool = False
     """Whether it stores every layer as [out, in], even one that the model has transposed."""
+    is_uniform: bool = True
+    """False if the config may give settings to layers by name."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from loadstone._collector import no_collections
 from loadstone._models.model import Model
 from loadstone._models.quantization.groups import Group, Tensors
 from loadstone._models.quantization.settings import method_of
@@ -51,14 +52,16 @@ def members_of(model: Model) -> Members:
 
 def find_members(tensors: Tensors, method: str | None = None, *, is_part: bool = False) -> Members:
     """`method` is the config's, and `is_part` says that the tensors are one shard of several."""
-    groups = [group for _, group in find_groups(tensors, method)]
+    with no_collections():
+        groups = [group for _, group in find_groups(tensors, method)]
     is_quantized = bool(groups) or method is not None
     loose = set()
-    for name, tensor in tensors.items():
+    grouped = {name for group in groups for name in group.members.values()}
+    for name in tensors.keys() - grouped:
         if name.endswith(_SUSPECTS) or (is_quantized and name.endswith(RUNTIME_SCALES)):
             if _is_companion(name, tensors, is_quantized, is_part):
                 loose.add(name)
-        elif tensor.shape[1:] == (1,) and name.endswith("weight"):
+        elif tensors[name].shape[1:] == (1,) and name.endswith("weight"):
             # bitsandbytes may label its column of packed bytes as floats.
             if method == "bitsandbytes" or (is_part and method is None):
                 loose.add(name)

@@ -48,4 +48,4 @@ def decode(layer: Layer) -> Decoded:
     return Decoded(node, f"mlx-int{bits}")
 
 
-SCHEME = Scheme("mlx", ("scales",), find, decode)
+SCHEME = Scheme("mlx", ("scales",), find, decode, is_uniform=False)

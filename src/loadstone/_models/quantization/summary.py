@@ -59,7 +59,7 @@ def _add(summary: Summary, start: str, model: Model) -> None:
 
     described: list[tuple[str, dict[str, str], str, Shape | None]]
     try:
-        weights = decode_weights(model)
+        weights = decode_weights(model, shapes_only=True)
         described = [(*group, str(t.encoding), t.shape) for group, t in weights.decoded]
         summary.runtime_scales.update(start + name for name in weights.runtime_scales)
     except LoadstoneError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from loadstone._dtypes import DTYPES, DType
@@ -52,8 +52,11 @@ class Weights:
     runtime_scales: list[str] = field(default_factory=list)
 
 
-def decode_weights(model: Model) -> Weights:
-    """Every quantised weight, lazily. Whatever is not understood is refused by name."""
+def decode_weights(model: Model, *, shapes_only: bool = False) -> Weights:
+    """Every quantised weight, lazily. Whatever is not understood is refused by name.
+
+    With `shapes_only`, groups that look alike share the tensor of the first, which is quicker.
+    """
     settings = read_settings(model)
     named = scheme_named(settings.method)
     if settings.method is not None and named is None:
@@ -71,15 +74,26 @@ def decode_weights(model: Model) -> Weights:
     members = {name for group in groups for name in group.members.values()}
     plain = [name for name in model.tensors if name not in members]
     dtype, headers = _model_dtype(model, plain), _read_headers(model, groups)
+    alike: dict[Hashable, Tensor] = {}
     for scheme, group in found:
-        header, is_first = headers.get(group.name), not weights.decoded
-        layer = Layer(group, model.tensors, settings, dtype, model.label, header, is_first)
-        weights.decoded.append((group, _decode(model, scheme, named, layer)))
+        header = headers.get(group.name)
+        look = _look(model, group, header) if shapes_only and scheme.is_uniform else group.name
+        if look not in alike:
+            layer = Layer(group, model.tensors, settings, dtype, model.label, header, not alike)
+            alike[look] = _decode(model, scheme, named, layer)
+        weights.decoded.append((group, alike[look]))
     modules = {group.name.rpartition(".")[0] for group in groups}
     weights.runtime_scales = list(_runtime_scales(plain, modules, named))
     dropped = set(weights.runtime_scales)
     _refuse_strays(model, [name for name in plain if name not in dropped], modules, named)
     return weights
+
+
+def _look(model: Model, group: Group, header: Array | None) -> Hashable:
+    nodes = [node_of(model.tensors[name]) for name in group.members.values()]
+    fields = [(node.dtype, node.shape) for node in nodes]
+    described = None if header is None else header.tobytes()
+    return *group.members, *fields, described, is_conv1d(model, group.name)
 
 
 def _decode(model: Model, scheme: Scheme, named: Scheme | None, layer: Layer) -> Tensor:
