@@ -118,7 +118,8 @@ def test_a_set_of_shards(server, name):
     names = {file.name for file in (path if name == "m" else path.parent).iterdir()}
     assert len(names) == 6 and "config.json" in names and server.idle()
     loadstone.save(weights(1), server.root / "m", max_shard_size="300KB")
-    assert_holds(loadstone.fetch(f"{server.url}/{name}"), weights())
+    assert_holds(loadstone.fetch(f"{server.url}/{name}"), weights(1))
+    assert not path.exists()  # or every upload would take up the disk once more
     assert_holds(loadstone.fetch(f"{server.url}/{name}", refresh=True), weights(1))
 
 

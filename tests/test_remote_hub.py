@@ -8,33 +8,12 @@ import sys
 
 import pytest
 from huggingface_hub import constants
-from remote_support import TENSORFLOW, assert_holds, everything_said, publish, server, weights
+from remote_support import TENSORFLOW, assert_holds, everything_said, hub, publish, server, weights
 from support import assert_same
-from web_server import Hub, Server
 
 import loadstone
 
-__all__ = ["server"]
-
-
-@pytest.fixture
-def hub(server, tmp_path, monkeypatch):
-    """A gated org/repo. huggingface_hub reads its environment on import, hence the constants."""
-    with Server(tmp_path) as front:
-        front.route = hub = Hub(server)
-        hub.front, hub.token = front, "hf_SECRET"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, front.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", front.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", hub.token)
-        monkeypatch.setenv("HF_ENDPOINT", front.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        hub.main = hub.commit()
-        publish(hub.main / "model.safetensors", weights())
-        yield hub
+__all__ = ["hub", "server"]
 
 
 @pytest.mark.parametrize("api", [True, False])
@@ -65,7 +44,7 @@ def test_the_revision_is_pinned(hub, api):
 
 def test_the_token_stays_with_the_hub(hub):
     assert_holds("hf://org/repo", weights())
-    assert [r.headers["Authorization"] for r in hub.front.log] == ["Bearer hf_SECRET"] * 2
+    assert {r.headers["Authorization"] for r in hub.front.log} == {f"Bearer {hub.token}"}
     assert {r.headers["Authorization"] for r in hub.storage.log} == {None}
 
 
@@ -129,3 +108,35 @@ def test_the_environment_alone_sets_up_the_command(hub):
     output = subprocess.check_output([sys.executable, "-m", "loadstone", "ls", "hf://org/repo"])
     assert b"hf://org/repo/model.safetensors" in output
     assert hub.storage.sent < 10_000
+
+
+def test_a_listing_of_several_pages(hub):
+    hub.most_siblings, hub.page = 1, 2
+    for name in ("a.txt", "b.txt", "c.txt"):
+        (hub.main / name).touch()
+    assert_holds("hf://org/repo", weights())
+    hub.lost_page = 2
+    with pytest.raises(loadstone.SourceError, match="listing breaks off"):
+        loadstone.open("hf://org/repo")
+
+
+@pytest.mark.parametrize("page", ["", "/", "/tree/main", "/blob/main/model.safetensors?x=1"])
+def test_the_address_of_a_page(hub, page):
+    assert_holds(f"{hub.front.url}/org/repo{page}", weights())
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("org/repo", "hf://org/repo"),
+        ("gpt2", "hf://gpt2"),
+        ("huggingface.co/org/repo/tree/v1", "hf://org/repo@v1"),
+        ("hf:/org/repo", "hf://org/repo"),
+        ("./org/repo", "Check the path"),
+        ("absent.safetensors", "Check the path"),
+    ],
+)
+def test_a_name_without_its_scheme(tmp_path, monkeypatch, name, hint):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match=hint):
+        loadstone.open(name)

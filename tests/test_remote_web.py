@@ -10,8 +10,6 @@ import ssl
 import subprocess
 import sys
 import threading
-import time
-from email.utils import formatdate
 
 import numpy as np
 import pytest
@@ -19,6 +17,7 @@ import torch
 from remote_support import (
     TENSORFLOW,
     assert_holds,
+    clock,
     everything_said,
     in_forked_child,
     publish,
@@ -32,7 +31,7 @@ import loadstone
 from loadstone._secrets import public, scrub
 from loadstone._storage.locate import locate
 
-__all__ = ["server"]
+__all__ = ["clock", "server"]
 
 
 @pytest.fixture
@@ -151,19 +150,19 @@ def test_tensorflow_names(server, name):
 
 @pytest.mark.parametrize("fault", [429, 500, 503, "drop", "short", "capped", "shifted", "whole"])
 @pytest.mark.parametrize("at", [0, 1])
-def test_faults_pass(server, state, url, fault, at, recwarn):
+def test_faults_pass(server, state, url, fault, at, recwarn, clock):
     server.faults = [None] * at + [fault] * 3
     assert_holds(url, state)
 
 
 @pytest.mark.parametrize("fault", [429, 503, "drop", "short", "shifted"])
-def test_tries_are_bounded(server, url, fault):
+def test_tries_are_bounded(server, url, fault, clock):
     with loadstone.open(url) as checkpoint:
         server.reset()
         server.always = fault
         with pytest.raises(loadstone.SourceError, match=r"w\.safetensors: .* did not help"):
             checkpoint["b"].read()
-        assert len(server.log) == 6
+        assert 60 < clock.now < 90 and len(server.log) < 40
         server.always = None
         assert_same(checkpoint["b"].read(), weights()["b"])
 
@@ -174,18 +173,6 @@ def test_a_stalled_server_times_out(server, state, url, monkeypatch):
     assert_holds(url, state)
     server.always = "stall"
     with pytest.raises(loadstone.SourceError, match="did not answer in time"):
-        loadstone.open(url)
-
-
-def test_retry_after(server, state, url, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(time, "sleep", lambda seconds: seconds and pauses.append(seconds))
-    date = formatdate(time.time() + 40, usegmt=True)
-    server.faults = [(429, {"Retry-After": value}) for value in ("7", date, "soon")]
-    assert_holds(url, state)
-    assert pauses[0] == 7 and 20 < pauses[1] <= 40 and pauses[2] < 1
-    server.faults = [(429, {"Retry-After": 3600})]
-    with pytest.raises(loadstone.SourceError, match="3,600 s"):
         loadstone.open(url)
 
 

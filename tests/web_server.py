@@ -90,6 +90,8 @@ class Handler(BaseHTTPRequestHandler):
             if fault == "shifted":
                 start += 1
             end = min(end, size, start + 1000 if fault == "capped" else size)
+            if path.name in server.encoded:
+                headers["Content-Encoding"] = server.encoded[path.name]
             if partial:
                 headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
             if server.validator == "etag" or (server.validator == "head" and not partial):
@@ -100,7 +102,7 @@ class Handler(BaseHTTPRequestHandler):
                 headers["Transfer-Encoding"] = "chunked"
             else:
                 headers["Content-Length"] = end - start
-            self.send_response(206 if partial else 200)
+            self.send_response(server.partial if partial else 200)
             for name, value in headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
@@ -132,13 +134,13 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 128
     ranges, validator, listing, chunked, missing = True, "etag", False, False, 404
-    delay, always, route = 0, None, None
+    delay, always, route, partial = 0, None, None, 206
 
     def __init__(self, root, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.root, self.faults, self.live = Path(root), [], set()
+        self.root, self.faults, self.live, self.encoded = Path(root), [], set(), {}
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         self.reset()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -163,6 +165,7 @@ class Hub:
 
     def __init__(self, storage):
         self.storage, self.refs, self.token, self.api, self.signature = storage, {}, None, True, 0
+        self.private, self.most_siblings, self.page, self.lost_page = False, None, 1000, None
         storage.route = self.check
 
     def commit(self, ref="main"):
@@ -182,13 +185,30 @@ class Hub:
         request.answer(*self.reply(request))
         return True
 
+    def tree_page(self, request, folder, files):
+        address, _, cursor = request.path.partition("&cursor=")
+        start, end = int(cursor or 0), int(cursor or 0) + self.page
+        if start == self.lost_page:
+            return 404, b""
+        entries = [
+            {
+                "type": "file",
+                "path": name,
+                "size": (folder / name).stat().st_size,
+                "oid": hashlib.sha1((folder / name).read_bytes()).hexdigest(),
+            }
+            for name in files[start:end]
+        ]
+        link = {"Link": f'<{request.server.url}{address}&cursor={end}>; rel="next"'}
+        return 200, json.dumps(entries).encode(), link if end < len(files) else {}
+
     def reply(self, request):
         path = urlsplit(request.path).path
-        api = re.fullmatch(r"/api/models/org/repo/revision/([^/]+)", path)
+        api = re.fullmatch(r"/api/models/org/repo/(?:revision|tree)/([^/]+)", path)
         found = api or re.fullmatch(r"/org/repo/resolve/([^/]+)/(.+)", path)
         if path.startswith("/api/") and not self.api:
             return 404, b""
-        if not found:
+        if not found or (self.private and "Authorization" not in request.headers):
             return 401, b"", {"X-Error-Code": "RepoNotFound"}
         sha = self.refs.get(unquote(found[1]))
         if not sha:
@@ -196,7 +216,9 @@ class Hub:
         folder = self.storage.root / sha
         if api:
             files = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
-            siblings = [{"rfilename": name} for name in files]
+            if "/tree/" in path:
+                return self.tree_page(request, folder, sorted(files))
+            siblings = [{"rfilename": name} for name in sorted(files)[: self.most_siblings]]
             return 200, json.dumps({"id": "org/repo", "sha": sha, "siblings": siblings}).encode()
         if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
             return 401, b"", {"X-Error-Code": "GatedRepo"}

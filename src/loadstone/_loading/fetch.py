@@ -160,5 +160,5 @@ def _download(
 def _open_through(mirror: Mirror, given: str) -> None:
     """Opening the checkpoint downloads each file that its reader asks for."""
     with contextlib.closing(open_located(mirror, given, None, False, DEFAULT_LIMITS)) as model:
-        for name in model.assets.names():
-            model.assets.read(name)
+        for part in (model, *model.components.values()):
+            part.assets.contents()

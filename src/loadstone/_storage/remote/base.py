@@ -46,6 +46,7 @@ class RemoteFile(Root):
         self.session, self._user = session, os.urandom(8)
         self._read_ahead: ReadAhead | None = ReadAhead(size)
         self._unconfirmed = False
+        self._was_read = False
 
     def request(self, start: int, end: int | None) -> contextlib.AbstractContextManager[Receive]:
         """One try at a range; its body may stop early.
@@ -66,6 +67,12 @@ class RemoteFile(Root):
     def require_unchanged(self) -> None:
         if not RetryPolicy(self.label).run(self.unchanged):
             raise self.changed()
+
+    def require_current(self) -> None:
+        # The reads that are yet to come will show a change by themselves.
+        if self._was_read or self.size <= self.run:
+            with self.session.held():
+                self.require_unchanged()
 
     def confirm(self) -> None:
         """Raise unless all that has been read came from the file that was opened."""
@@ -115,6 +122,7 @@ class RemoteFile(Root):
     def fetch(self, offset: int, buffer: memoryview) -> None:
         read_ahead = self._read_ahead
         if read_ahead is None:
+            self._was_read = True
             self._fill(offset, buffer)
             self.confirm()
             return

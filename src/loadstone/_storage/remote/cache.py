@@ -8,6 +8,7 @@ from pathlib import Path
 from loadstone._errors import warn
 from loadstone._lazy import cached_property
 from loadstone._storage.base import Root
+from loadstone._storage.durable import link_or_copy, sync_folder
 from loadstone._storage.file import File
 from loadstone._storage.remote.base import PINNED, RemoteFile
 from loadstone._storage.remote.cache_paths import (
@@ -26,7 +27,6 @@ from loadstone._storage.remote.downloads import (
     sha256_of,
     taking_turns,
 )
-from loadstone._storage.staging import link_or_copy, sync_folder
 
 
 class CacheEntry:

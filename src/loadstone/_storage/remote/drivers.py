@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import fsspec
-from fsspec.asyn import sync
-
-from loadstone._errors import FormatError, LoadstoneError, MissingFileError, SourceError, UsageError
+from loadstone._errors import (
+    FormatError,
+    LoadstoneError,
+    MissingFileError,
+    SourceError,
+    UsageError,
+    missing_extra,
+)
 from loadstone._secrets import scrub
 from loadstone._storage.remote.endpoints import endpoint_settings
 from loadstone._storage.remote.retries import (
@@ -21,6 +26,12 @@ from loadstone._storage.remote.retries import (
     seconds_from,
 )
 from loadstone._storage.remote.session import Session
+
+try:
+    import fsspec
+    from fsspec.asyn import sync
+except ImportError as error:
+    raise missing_extra(None, "an object store", "fsspec") from error
 
 T = TypeVar("T")
 
@@ -40,6 +51,7 @@ class DriverError(SourceError):
     """A store's refusal."""
 
     status: int | None = None
+    forbidden = False
 
 
 class _Client(NamedTuple):
@@ -55,6 +67,8 @@ class Store(Session[_Client]):
         super().__init__()
         self._url, self._verb = url, verb
         self.is_s3 = url.lower().startswith(("s3://", "s3a://"))
+        self.fresh_listings: dict[str, dict[str, dict[str, Any]]] = {}
+        """By path, those that were made since a file was last opened."""
         self.endpoints = endpoint_settings(url)
 
     def connect(self) -> _Client:
@@ -63,9 +77,13 @@ class Store(Session[_Client]):
         system, path = fsspec.core.url_to_fs(self._url, skip_instance_cache=True, **options)
         if self.is_s3:
             system.retries = 1
+            system.session = system.session or _aws_session(system.kwargs)
         # Only the asynchronous ones are known to be safe between threads.
         turn = contextlib.nullcontext() if system.async_impl else threading.RLock()
         return _Client(system, path, turn)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "fresh_listings": {}}
 
     def disconnect(self, client: _Client) -> None:
         # fsspec has no `close`: the others hang up when they are collected.
@@ -128,7 +146,7 @@ class Store(Session[_Client]):
             return TransientError(f"the server answered {status} ({said})")
         if code == "NoSuchBucket":
             return MissingFileError(label, "there is no such bucket. Check the URL.")
-        if isinstance(error, FileNotFoundError | NotADirectoryError) or code == "NoSuchVersion":
+        if isinstance(error, FileNotFoundError | NotADirectoryError) or status == 404:
             return MissingFileError(label, "there is no such file or folder. Check the URL.")
         if isinstance(error, ImportError):
             return FormatError(label, f"its driver is not installed: {said}.")
@@ -141,6 +159,7 @@ class Store(Session[_Client]):
             remedy = "Set your AWS credentials, or FSSPEC_S3_ANON=true for a public bucket."
         refusal = DriverError(label, f"cannot {self._verb} it: {said}. {remedy}")
         refusal.status = status
+        refusal.forbidden = status == 403 or isinstance(error, PermissionError)
         return refusal
 
 
@@ -166,4 +185,21 @@ def _s3_options() -> dict[str, Any]:
     }
     for protocol in ("s3", "s3a"):
         config |= fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
-    return {"config_kwargs": config}
+    return {"config_kwargs": config, "use_listings_cache": False}
+
+
+def _aws_session(options: dict[str, Any]) -> Any:
+    """A new one, for the credentials of the moment. Only its descriptions of the API are shared,
+    since reading those takes longer than opening a checkpoint."""
+    from aiobotocore.session import AioSession
+
+    session = AioSession(**options)
+    session.register_component("data_loader", _aws_descriptions())
+    return session
+
+
+@functools.cache
+def _aws_descriptions() -> Any:
+    import botocore.session
+
+    return botocore.session.Session().get_component("data_loader")

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from loadstone._errors import SourceError
 from loadstone._storage.base import Root
+from loadstone._storage.durable import link_or_copy, sync_folder
 from loadstone._storage.file import File
 from loadstone._storage.folders import Folder
 from loadstone._storage.remote.base import RemoteFile, RemoteFolder
 from loadstone._storage.remote.cache import CacheEntry
 from loadstone._storage.remote.cache_paths import digest, safe_path, writing_to
 from loadstone._storage.remote.parallel import for_each
-from loadstone._storage.staging import link_or_copy, sync_folder
 
 
 class Copy(NamedTuple):

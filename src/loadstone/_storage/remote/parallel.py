@@ -44,10 +44,46 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int = 16)
         drain()
     except BaseException as error:
         errors.append(error)
-    for helper in helpers:
-        while helper.is_alive():
+    _join(helpers, errors)
+
+
+def for_each_lazily(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """As `for_each`, but this thread makes each item, and only when a thread is free for it."""
+    running: deque[threading.Thread] = deque()
+    errors: list[BaseException] = []
+    cancelled = cancellation_check()
+
+    def run(item: T) -> None:
+        try:
+            with cancelled_when(lambda: errors or cancelled()):
+                work(item)
+        except BaseException as error:
+            errors.append(error)
+
+    try:
+        for item in items:
+            running.append(threading.Thread(target=run, args=(item,), name="loadstone"))
             try:
-                helper.join()
+                running[-1].start()
+            except RuntimeError:  # no more threads
+                running.pop()
+                run(item)
+            del item
+            if len(running) >= threads:
+                running[0].join()
+                running.popleft()
+            if errors:
+                break
+    except BaseException as error:
+        errors.append(error)
+    _join(running, errors)
+
+
+def _join(threads: Iterable[threading.Thread], errors: list[BaseException]) -> None:
+    for thread in threads:
+        while thread.is_alive():
+            try:
+                thread.join()
             except BaseException as error:  # from a signal handler
                 errors.insert(0, error)
     if errors:

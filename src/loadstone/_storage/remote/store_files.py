@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import fsspec
-from fsspec.asyn import sync
 
 from loadstone._errors import MissingFileError, SourceError
 from loadstone._storage.remote.base import RemoteFile
@@ -24,7 +21,7 @@ _VERSIONS = (
 )
 
 
-def _version(info: dict[str, Any]) -> str | None:
+def version_of(info: dict[str, Any]) -> str | None:
     return next((f"{info['size']} {info[key]}" for key in _VERSIONS if info.get(key)), None)
 
 
@@ -34,17 +31,33 @@ class StoreFile(RemoteFile):
     def __init__(self, store: Store, path: str, label: str, info: dict[str, Any]) -> None:
         if info.get("size") is None:
             raise SourceError(label, "its size is not known. Download it and open the copy.")
-        super().__init__(label, int(info["size"]), store, _version(info))
+        super().__init__(label, int(info["size"]), store, version_of(info))
         self._store, self._path = store, path
+        self.relist: Callable[[], dict[str, Any] | None] | None = None
+        """Gives the file's entry in a listing that is newer than every file that was opened."""
+
+    def require_current(self) -> None:
+        with self.session.held():
+            entry = self.relist() if self.relist else None
+            if entry is None:
+                self.require_unchanged()
+            elif not self._is_entry(entry):
+                raise self.changed()
+
+    def _is_entry(self, entry: dict[str, Any]) -> bool:
+        self.require_unchanged()  # a driver's listing may word the version differently
+        return True
 
     def unchanged(self) -> bool:
         info = self._store.info(self.label, self._path)
-        return info is not None and (info["size"], _version(info)) == (self.size, self.version)
+        return info is not None and (info["size"], version_of(info)) == (self.size, self.version)
 
     def _read(self, start: int, end: int) -> bytes:
+        from fsspec import AbstractFileSystem
+
         def read(system: Any) -> bytes:
             # Without a ranged read of its own, a driver opens a file, and that would read ahead.
-            plain = type(system).cat_file is fsspec.AbstractFileSystem.cat_file
+            plain = type(system).cat_file is AbstractFileSystem.cat_file
             options = {"cache_type": "none"} if plain and not system.async_impl else {}
             return bytes(system.cat_file(self._path, start=start, end=end, **options))
 
@@ -91,12 +104,17 @@ class S3File(StoreFile):
         info = self._store.info(self.label, self._path)
         return info is not None and self._is(info["size"], info.get("ETag"))
 
+    def _is_entry(self, entry: dict[str, Any]) -> bool:
+        return "VersionId" in self._object or self._is(entry.get("size", -1), entry.get("ETag"))
+
     def _is(self, size: int, etag: str | None) -> bool:
         return size == self._stored_size and (
             not self._etag or (etag or "").strip('"') == self._etag
         )
 
     def _read(self, start: int, end: int) -> bytes:
+        from fsspec.asyn import sync
+
         def read(system: Any) -> bytes:
             reply = system.call_s3("get_object", Range=f"bytes={start}-{end - 1}", **self._object)
             try:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -12,9 +14,10 @@ from loadstone._secrets import public
 from loadstone._storage.base import Root
 from loadstone._storage.remote.base import RemoteFolder
 from loadstone._storage.remote.cache import CacheEntry, copy_for_reading
-from loadstone._storage.remote.drivers import Store
+from loadstone._storage.remote.commits import settled_entries
+from loadstone._storage.remote.drivers import DriverError, Store
 from loadstone._storage.remote.retries import RetryPolicy
-from loadstone._storage.remote.store_files import S3File, StoreFile, s3_object
+from loadstone._storage.remote.store_files import S3File, StoreFile, s3_object, version_of
 
 # How S3, Google and Azure name one version of an object.
 _VERSION = re.compile(r"(?:\?(?:versionId|versionid|generation)=|#(?=[0-9]{16}$))([^&]+)$")
@@ -73,10 +76,21 @@ class StoreFolder(RemoteFolder):
             ) from None
         return {**head, "type": "file", "size": head["ContentLength"]}
 
-    def names(self) -> list[str]:
+    @property
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """What the driver says of each name. A folder's name ends with a slash."""
         if self._entries is None:
-            self._entries = self._store.entries(self.label, self._path)
-        return sorted({name.removesuffix("/") for name in self._entries})
+            self._entries = settled_entries(self._store, self.label, self._path)
+            self._found = {}
+        return self._entries
+
+    def names(self) -> list[str]:
+        return sorted({name.removesuffix("/") for name in self.entries})
+
+    def version(self, name: str) -> str | None:
+        """None if there is no such file."""
+        info = self._info(name)
+        return (version_of(info) or str(info["size"])) if self.has(name) else None
 
     def has(self, name: str) -> bool:
         return str(self._info(name).get("type", "directory")) != "directory"
@@ -99,6 +113,8 @@ class StoreFolder(RemoteFolder):
             file: StoreFile = S3File(self._store, path, label, info, pin.id if pin else None)
         else:
             file = StoreFile(self._store, path + pin.suffix if pin else path, label, info)
+        self._store.fresh_listings = {}
+        file.relist = functools.partial(_current_entry, self._store, label, path)
         file.claim()
         return file
 
@@ -125,6 +141,27 @@ class StoreFolder(RemoteFolder):
             return copy_for_reading(CacheEntry.of(self.identity, name), file)
 
 
+@contextlib.contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    """For a listing that only guards against a save under way. Reading may be all that is allowed."""
+    try:
+        yield
+    except DriverError as error:
+        if not error.forbidden:
+            raise
+
+
+def _current_entry(store: Store, label: str, path: str) -> dict[str, Any] | None:
+    """Empty if the file is gone; None if its folder may not be listed."""
+    parent, slash, name = path.rpartition("/")
+    listings = store.fresh_listings
+    with _unless_forbidden():
+        if parent not in listings:
+            listings[parent] = settled_entries(store, label.rpartition("/")[0], parent or slash)
+        return listings[parent].get(name, {})
+    return None
+
+
 def locate_store(url: str) -> tuple[RemoteFolder, str]:
     end = url.find("::", url.index("://"))
     first, chain = (url, "") if end < 0 else (url[:end], url[end:])
@@ -145,6 +182,9 @@ def locate_store(url: str) -> tuple[RemoteFolder, str]:
         folder = StoreFolder(store, parent or slash, above, chain, pin)
         child = folder.child(name)
         if child is None:
+            if name.endswith(".json") or not folder.has(name):  # it may stand for a set
+                with _unless_forbidden():
+                    folder.names()
             return folder, name
         child.names()
         return child, ""

@@ -13,10 +13,10 @@ from types import TracebackType
 from typing import Self
 
 from loadstone._errors import LoadstoneError, SourceError, io_error
+from loadstone._storage.durable import link_or_copy, sync_folder
 from loadstone._storage.folders import Folder, LocalFolder
 from loadstone._storage.sinks import owners, switch
 from loadstone._storage.sinks.base import Chunks, Sink, Superseded
-from loadstone._storage.sinks.durable import link_or_copy, sync_folder
 
 _LOCK = ".loadstone-lock"
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO

@@ -14,7 +14,7 @@ import zlib
 
 PREFIX = ".loadstone-partial-"
 _NAME = re.compile(rf"{re.escape(PREFIX)}([0-9a-f]{{8}})-([0-9]{{1,9}})-[0-9a-f]+")
-_IDLE_SECONDS = 24 * 3600  # after which a writer on another machine is taken for dead
+IDLE_SECONDS = 24 * 3600  # after which a writer on another machine is taken for dead
 
 _ours: set[str] = set()
 
@@ -30,13 +30,18 @@ def give_up(name: str) -> None:
     _ours.discard(name)
 
 
-def is_abandoned(path: str) -> bool:
-    name = os.path.basename(path)
+def has_died(name: str) -> bool | None:
+    """Whether the writer of that name is gone. None if it cannot be told from this machine."""
     owner = _NAME.fullmatch(name)
     if owner and owner[1] == _machine() and sys.platform != "win32":
         pid = int(owner[2])
         return name not in _ours if pid == os.getpid() else not _is_running(pid)
-    return time.time() - _last_change(path) > _IDLE_SECONDS
+    return None
+
+
+def is_abandoned(path: str) -> bool:
+    died = has_died(os.path.basename(path))
+    return time.time() - _last_change(path) > IDLE_SECONDS if died is None else died
 
 
 def _machine() -> str:

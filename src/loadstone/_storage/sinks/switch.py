@@ -18,7 +18,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from loadstone._storage.sinks.durable import sync_folder
+from loadstone._storage.durable import sync_folder
 
 NEW, _OLD, _CURRENT, _NEXT, _LINK, _JOURNAL = "new", "old", "current", "next", "link", "names.json"
 
