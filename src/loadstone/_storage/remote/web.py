@@ -26,10 +26,10 @@ FOLDER_MARKS = (
     *("adapter_model.safetensors", "adapter_model.bin", "model_index.json"),
     *(".metadata", "checkpoint", "variables/variables.index"),
     *("latest", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"),
-    *("latest_checkpointed_iteration.txt", "model_optim_rng.pt", "consolidated.00.pth"),
+    *("latest_checkpointed_iteration.txt", "consolidated.00.pth"),
     *("mp_rank_00/model_optim_rng.pt", "mp_rank_00_000/model_optim_rng.pt"),
     *(f"{kind}zero_pp_rank_0_mp_rank_00_optim_states.pt" for kind in ("", "bf16_")),
-    *("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", ".zarray", "zarr.json"),
+    *("_METADATA", "_CHECKPOINT_METADATA"),
 )
 # Those of a model's subfolders that have no weights.
 _ASSET_MARKS = (
