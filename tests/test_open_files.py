@@ -34,7 +34,8 @@ def test_a_thousand_files_under_the_lowest_usual_limit(tmp_path):
         os.chdir(tmp_path)
         with loadstone.open(".") as checkpoint:
             os.chdir("/")
-            assert [int(a[0]) for a in loadstone.load(checkpoint).values()] == list(range(1024))
+            loaded = loadstone.load(checkpoint)
+        assert [loaded[name][0] for name in places] == list(range(1024))
 
     assert in_forked_child(child)
 
