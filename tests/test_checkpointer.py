@@ -137,7 +137,11 @@ def test_any_damage_is_passed_over_before_the_state_changes(tmp_path, build):
         state = build(0)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            step = checkpointer.restore(state)
+            try:
+                step = checkpointer.restore(state)
+            except loadstone.FormatError as error:  # the bit was in the version's number
+                assert "newer loadstone" in str(error) and repr(state) == repr(build(0))
+                continue
         assert repr(state) == repr(build(step))
         assert any("Step 2 is damaged" in str(each.message) for each in caught) == (step == 1)
 
@@ -152,13 +156,15 @@ def test_reads_and_verify_check_the_checksums(tmp_path):
             check(path)
     state = state_at(0)
     with pytest.warns(UserWarning, match="Step 7 is damaged"):
-        assert checkpointer.restore(state) is None
+        with pytest.raises(loadstone.DamagedError, match="every step in it is damaged"):
+            checkpointer.restore(state)
     assert repr(state) == repr(state_at(0))
 
 
 def test_a_damaged_step_does_not_take_the_place_of_a_whole_one(tmp_path):
     checkpointer = saved(tmp_path, 1, 2, keep=2)
-    (tmp_path / "step-00000002.safetensors").write_bytes(b"")
+    path = tmp_path / "step-00000002.safetensors"
+    path.write_bytes(path.read_bytes()[:-1] + b"\xff")
     with pytest.warns(UserWarning, match="Step 2"):
         assert checkpointer.restore(state_at(0)) == 1
     for step, left in ((3, [1, 2, 3]), (4, [3, 4])):

@@ -46,7 +46,7 @@ def npz(count):
     return buffer.getvalue()
 
 
-SETS = {"version": 1, "tree": [{"set": []}] * 5000}
+SETS = {"version": 1, "tree": [{"set": []}] * 20_000}
 SCALAR = storage_id("Float") + b"QK\0))"
 QUANTIZED = storage_id("QInt8") + b"QK\0))(" + named("torch.new_scheme") + NONES + b"t"
 ARRAY = b"NN(K\1)" + named("numpy.dtype") + text("u1") + b"\x85R\x89C\1a" + NONES + b"t"

@@ -1,10 +1,11 @@
 """The `loadstone` metadata entry. The files in data/stored-format are never written again."""
 
+import datetime as dt
 import json
 import struct
 import zlib
-from collections import Counter, OrderedDict, deque
-from pathlib import Path
+from collections import Counter, OrderedDict, deque, namedtuple
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import ml_dtypes
 import numpy as np
@@ -40,6 +41,25 @@ def version_1():
         "queues": [deque([1, 2], maxlen=5), deque()],
         "counter": Counter({30: 1, 80: 2}),
         "keys": {0: "a", None: "b", (1, "x"): "c", 2.5: "d", b"k": "e", "tensor": "f"},
+    }
+
+
+def version_2():
+    """Every kind of value that version 2 adds."""
+    import jax
+
+    zone = dt.timezone(dt.timedelta(hours=5, minutes=30))
+    return {
+        "adam": namedtuple("Adam", "count mu")(3, {"w": jax.numpy.arange(2.0)}),
+        "key": jax.random.key(7, impl="rbg"),
+        "paths": {PurePosixPath("/data/é x"): PureWindowsPath("C:/runs/1")},
+        "times": [
+            dt.date(2024, 2, 29),
+            dt.datetime(2024, 2, 29, 1, 2, 3, 4),
+            dt.datetime(1, 1, 2, tzinfo=zone),
+            dt.time(23, 59, tzinfo=dt.UTC),
+            dt.timedelta(-1, 2, 3),
+        ],
     }
 
 
@@ -85,6 +105,23 @@ def test_version_1_is_written_as_it_always_was(tmp_path):
     assert written.read_bytes() == (DATA / "version-1.safetensors").read_bytes()
 
 
+def test_version_2_reads_as_it_always_did():
+    loaded, expected = loadstone.load(DATA / "version-2.safetensors", "jax"), version_2()
+    count, mu = loaded["adam"]
+    assert count == loaded["adam"].count == 3 and mu is loaded["adam"]["mu"]
+    assert mu["w"].tolist() == [0, 1] and loaded["key"] == expected["key"]
+    assert loaded["paths"] == expected["paths"]
+    assert repr(loaded["times"]) == repr(expected["times"])
+
+
+def test_version_2_is_written_as_it_always_was(tmp_path):
+    checkpointer = loadstone.Checkpointer(tmp_path)
+    checkpointer.save(1, version_2(), metric=0.25)
+    checkpointer.wait()
+    (written,) = tmp_path.iterdir()
+    assert written.read_bytes() == (DATA / "version-2.safetensors").read_bytes()
+
+
 def test_the_checksums_are_as_the_manual_says():
     data = (DATA / "version-1.safetensors").read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
@@ -100,8 +137,8 @@ def test_the_checksums_are_as_the_manual_says():
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(loadstone.FormatError, match=r"newer loadstone.*version 2.*Upgrade"):
-        loadstone.open(with_entry('{"version":2,"ties":"in a form yet to come"}'))
+    with pytest.raises(loadstone.FormatError, match=r"newer loadstone.*version 99.*Upgrade"):
+        loadstone.open(with_entry('{"version":99,"ties":"in a form yet to come"}'))
 
 
 def test_unknown_fields_are_ignored():
@@ -126,6 +163,9 @@ _BAD_VALUES = {
     "base64": '{"bytes":"!"}',
     "numpy size": '{"numpy":["int32","00"]}',
     "range step": '{"range":[0,1,0]}',
+    "date": '{"date":"2023-02-29"}',
+    "duration": '{"timedelta":[1e99,0,0]}',
+    "field name": '{"fields":[1,2]}',
     "deque length": '{"deque":[],"maxlen":-1}',
 }
 

@@ -260,7 +260,7 @@ def test_nothing_changes_when_something_does_not_fit(last, message):
     ("build", "message"),
     [
         (lambda: nn.Linear(2, 2, device="meta"), "to_empty"),
-        (lambda: nn.LazyLinear(2), "Run the model once"),
+        (lambda: {"weight": nn.UninitializedParameter()}, "Run the model once"),
         (lambda: {"weight": torch.zeros(2).expand(2, 2)}, "broadcast"),
         (lambda: 3, "cannot be filled"),
         (lambda: (np.ones(1), 0), "Pass it in a dict"),
@@ -323,7 +323,6 @@ def _tied():
     "write",
     [
         loadstone.save,
-        lambda model, path: loadstone.save(model, path, tied="copy"),
         lambda model, path: safetensors.torch.save_model(model, path),
         lambda model, path: loadstone.save({"1.weight": model[1].weight}, path),
     ],
@@ -443,7 +442,7 @@ def test_state_dict_knows_a_parameter_from_its_module():
 
 def test_save_tells_of_attributes_that_it_leaves_out(path):
     layer = Layer(1)
-    layer.home, layer.parts = path, [np.ones(1), path]
+    layer.home, layer.parts = object(), [np.ones(1), object()]
     notes = loadstone.save({"layer": layer}, path).notes
     assert any(note.endswith("left out: 'layer.home', 'layer.parts.1'.") for note in notes)
 

@@ -3,32 +3,81 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass, replace
 from typing import Any
 
-from loadstone._errors import FormatError, warn
+from loadstone._errors import FormatError, LimitError, warn
 from loadstone._formats import tagged
 from loadstone._formats.reading import Input
 from loadstone._formats.writing import Document
+from loadstone._limits import DEFAULT_LIMITS, LimitUsage
+from loadstone._storage.folders import Folder
+from loadstone._storage.memory import Memory
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import some
 
 KEY = "loadstone"
-VERSION = 1
-_VALUE_COST = 20  # in opcodes, by the time that decoding a list or a tagged value takes
+VERSION = 2
+"""The latest that is read. A file is written in the earliest that can hold it."""
+_VALUE_COST = 3  # in opcodes: low enough that the limit on names is what bounds an honest log
+_VALUES_OF_A_TENSOR = 5  # what a tensor's place in the header, and its checksum, count for
 
 Fields = dict[str, Any]
 
 
+class NewerVersionError(FormatError):
+    """The file may be whole, and only a later release can tell."""
+
+
+@dataclass(frozen=True)
+class ScoredDocument(Document):
+    """A step of a training run, with the metric by which the best steps are kept."""
+
+    metric: float | None = None
+
+
+def scored(document: Document, metric: float | None) -> Document:
+    return ScoredDocument(**vars(document), metric=metric)
+
+
+def metric_of(fields: Fields) -> float | None:
+    try:
+        return float(fields["metric"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
 def describe(document: Document) -> Fields:
-    """What the stored tensors do not say of a document; nothing for a flat one without ties."""
+    """What the stored tensors do not say of a document; nothing for a flat one without ties.
+
+    Raises LimitError for what the default limits would not read back.
+    """
     fields: Fields = {"ties": document.ties} if document.ties else {}
-    if not document.is_flat:
-        fields["tree"] = tagged.encode(document.tree)
+    if isinstance(document, ScoredDocument) and document.metric is not None:
+        fields["metric"] = repr(document.metric)
+    if not document.is_flat or any(map(tagged.is_random_key, document.tensors.values())):
+        encoder = tagged.Encoder()
+        fields["tree"] = encoder.encode(document.tree)
+        if encoder.version > 1:
+            fields["version"] = encoder.version
+        _require_readable(fields, len(document.tensors))
     return fields
 
 
+def _require_readable(fields: Fields, tensors: int) -> None:
+    """Have the reader try the entry, with the room that the rest of the header leaves."""
+    limits = replace(DEFAULT_LIMITS, names=DEFAULT_LIMITS.names - _VALUES_OF_A_TENSOR * tensors)
+    try:
+        parse(render(fields), Input(Memory(b""), "", Folder(""), LimitUsage(limits), []))
+    except LimitError as error:
+        raise LimitError(
+            "the plain values are too many or too deeply nested to be read back, so nothing was "
+            "written. Keep long series in arrays."
+        ) from error
+
+
 def render(fields: Fields) -> str:
-    return json.dumps({"version": VERSION, **fields}, separators=(",", ":"))
+    return json.dumps({"version": 1, **fields}, separators=(",", ":"))
 
 
 def parse(text: Any, file: Input) -> Fields:
@@ -37,9 +86,10 @@ def parse(text: Any, file: Input) -> Fields:
     fields = file.json(text, f"its {KEY} metadata")
     if not isinstance(fields, dict) or type(fields.get("version")) is not int:
         raise file.damaged(f"its {KEY} metadata has no version")
-    version = fields.pop("version")
+    # From version 2 on, the number is one of the fields that the seal covers.
+    version = fields.pop("version") if fields["version"] == 1 else fields["version"]
     if version > VERSION:
-        raise FormatError(
+        raise NewerVersionError(
             file.label,
             f"it was written by a newer loadstone (metadata version {version}; this one reads up "
             f"to {VERSION}). Upgrade loadstone.",
@@ -75,12 +125,12 @@ def tree_of(fields: Fields, stored: dict[str, Tensor], file: Input) -> Any:
     if "tree" in fields:
         unused = dict.fromkeys(tensors)
 
-        def tensor(name: str, stays_numpy: bool) -> Any:
+        def tensor(name: str, stays_numpy: bool, encoding: str | None) -> Any:
             if name not in tensors:
                 stale[name] = None
                 return None
             unused.pop(name, None)
-            leaf = Tensor(node_of(tensors[name]), tensors[name].encoding)
+            leaf = Tensor(node_of(tensors[name]), encoding or tensors[name].encoding)
             leaf._stays_numpy = stays_numpy
             return leaf
 

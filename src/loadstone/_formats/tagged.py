@@ -5,51 +5,99 @@ from __future__ import annotations
 import base64
 import json
 import math
+import os
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
 from loadstone._dtypes import DTYPES
+from loadstone._errors import MismatchError
+from loadstone._frameworks import RANDOM_KEY
 from loadstone._numpy import np
 from loadstone._tensors.tensor import Tensor
-from loadstone._trees.naming import LONE_TENSOR, join, unique
+from loadstone._text import quoted
+from loadstone._trees.naming import LONE_TENSOR, SCALARS, join, unique
 from loadstone._trees.plain import is_versions
+from loadstone._trees.values import TIME_TYPES, FieldTuple, is_instance, is_path, is_time
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS).items()}
+_CONTAINERS = (*_TAGS.values(), "fields")
 _MOST_COLLISIONS = 64
+_LONGEST_ALGORITHM = 100
+
+TensorMaker = Callable[[str, bool, str | None], Tensor]
+"""Takes a name, whether the tensor stays NumPy, and an encoding that the tree gives it."""
 
 
-def encode(tree: Any) -> Any:
-    names: dict[str, None] = {}
-    repeats: dict[str, int] = {}
+class Encoder:
+    """Also learns which version of the format the tree needs."""
 
-    def visit(node: Any, path: str | None) -> Any:
+    def __init__(self) -> None:
+        self.version = 1
+        self._names: dict[str, None] = {}
+        self._repeats: dict[str, int] = {}
+
+    def encode(self, node: Any, path: str | None = None) -> Any:
         kind = type(node)
+        if kind in SCALARS:
+            return _encode_value(node)
         if isinstance(node, Tensor):
-            name = unique(LONE_TENSOR if path is None else path, repeats, names)
-            names[name] = None
-            return {"array" if node._stays_numpy else "tensor": name}
+            return self._tensor(node, path)
         if isinstance(node, dict):
-            flat = []
-            for key, value in node.items():
-                flat += [visit(key, None), visit(value, join(path, key))]
             versions = getattr(node, "_metadata", None)
-            return {_TAGS[kind]: flat} | ({"versions": visit(versions, None)} if versions else {})
+            tagged = {_TAGS[kind]: self._pairs(node, path)}
+            return tagged | {"versions": self.encode(versions)} if versions else tagged
+        if kind is FieldTuple:
+            self.version = 2
+            return {"fields": self._pairs(node._asdict(), path)}
         if kind in (list, tuple, deque):
             items = []
             for index, value in enumerate(node):
-                items.append(visit(value, join(path, index)))
+                items.append(self.encode(value, join(path, index)))
             if kind is deque:
                 return {"deque": items, "maxlen": node.maxlen}
             return items if kind is list else {"tuple": items}
         if kind in (set, frozenset):  # sorted, so that equal input gives equal bytes
-            return {_TAGS[kind]: sorted((visit(member, None) for member in node), key=json.dumps)}
+            _require_readable_keys(list(node), path)
+            return {_TAGS[kind]: sorted(map(self.encode, node), key=json.dumps)}
+        if is_path(node) or is_time(node):
+            self.version = 2
+            return _encode_path(node) if is_path(node) else _encode_time(node)
         return _encode_value(node)
 
-    return visit(tree, None)
+    def _pairs(self, mapping: dict[Any, Any], path: str | None) -> list[Any]:
+        _require_readable_keys(list(mapping), path)
+        flat = []
+        for key, value in mapping.items():
+            flat += [self.encode(key), self.encode(value, join(path, key))]
+        return flat
+
+    def _tensor(self, tensor: Tensor, path: str | None) -> dict[str, str]:
+        name = unique(LONE_TENSOR if path is None else path, self._repeats, self._names)
+        self._names[name] = None
+        if is_random_key(tensor):
+            self.version = 2
+            return {"key": name, "algorithm": str(tensor.encoding).removeprefix(RANDOM_KEY)}
+        return {"array" if tensor._stays_numpy else "tensor": name}
+
+
+def is_random_key(tensor: Tensor) -> bool:
+    return tensor.encoding is not None and tensor.encoding.startswith(RANDOM_KEY)
+
+
+def _encode_path(path: Any) -> dict[str, str]:
+    is_windows = is_instance(path, "pathlib", "PureWindowsPath")
+    return {"windows_path" if is_windows else "posix_path": str(path)}
+
+
+def _encode_time(value: Any) -> dict[str, Any]:
+    tag = type(value).__name__
+    if tag == "timedelta":
+        return {tag: [value.days, value.seconds, value.microseconds]}
+    return {tag: value.isoformat()}
 
 
 def _encode_value(value: Any) -> Any:
@@ -71,20 +119,25 @@ def _encode_value(value: Any) -> Any:
     return {"numpy": [value.dtype.name, little.tobytes().hex()]}
 
 
-def decode(data: Any, tensor: Callable[[str, bool], Tensor]) -> Any:
-    """`tensor` takes a name and whether it stays NumPy. Bad data raises ValueError or TypeError."""
+def decode(data: Any, tensor: TensorMaker) -> Any:
+    """Bad data raises ValueError, TypeError or OverflowError."""
     if type(data) is list:
         items = []
         for item in data:
-            items.append(decode(item, tensor))
+            items.append(decode(item, tensor) if type(item) in (list, dict) else item)
         return items
     if type(data) is not dict:
         return data
+    tag = next(iter(data), None)
+    if tag in _CONTAINERS and type(data[tag]) is list:  # most of a long log, so it comes first
+        return _decode_container(tag, data, tensor)
     match data:
         case {"tensor": str(name)}:
-            return tensor(name, False)
+            return tensor(name, False, None)
         case {"array": str(name)}:
-            return tensor(name, True)
+            return tensor(name, True, None)
+        case {"key": str(name), "algorithm": str(algorithm)} if len(algorithm) < _LONGEST_ALGORITHM:
+            return tensor(name, False, RANDOM_KEY + algorithm)
         case {"deque": list(items), "maxlen": None | int() as most}:
             return deque(decode(items, tensor), most)
         case {"int": str(digits)}:
@@ -103,14 +156,43 @@ def decode(data: Any, tensor: Callable[[str, bool], Tensor]) -> Any:
             dtype = DTYPES[name]
             little = np.frombuffer(bytes.fromhex(digits), dtype.carrier.newbyteorder("<"))
             return little.astype(dtype.carrier).view(dtype.numpy).reshape(())[()]
-    return _decode_container(data, tensor)
+        case {"posix_path": str(text)}:
+            return _decode_path(text, is_windows=False)
+        case {"windows_path": str(text)}:
+            return _decode_path(text, is_windows=True)
+    for tag in TIME_TYPES:
+        if tag in data:
+            return _decode_time(tag, data[tag])
+    for tag in _CONTAINERS:
+        if type(data.get(tag)) is list:
+            return _decode_container(tag, data, tensor)
+    raise ValueError("a value has no known tag")
 
 
-def _decode_container(data: dict[str, Any], tensor: Callable[[str, bool], Tensor]) -> Any:
-    tag = next((tag for tag in _TAGS.values() if type(data.get(tag)) is list), None)
-    if tag is None:
-        raise ValueError("a value has no known tag")
+def _decode_path(text: str, is_windows: bool) -> Any:
+    import pathlib
+
+    if is_windows == (os.name == "nt"):
+        return pathlib.Path(text)
+    return pathlib.PureWindowsPath(text) if is_windows else pathlib.PurePosixPath(text)
+
+
+def _decode_time(tag: str, data: Any) -> Any:
+    import datetime
+
+    if tag == "timedelta":
+        days, seconds, microseconds = data
+        return datetime.timedelta(days, seconds, microseconds)
+    return getattr(datetime, tag).fromisoformat(data)
+
+
+def _decode_container(tag: str, data: dict[str, Any], tensor: TensorMaker) -> Any:
     items = decode(data[tag], tensor)
+    if tag == "fields":
+        fields = dict(zip(items[::2], items[1::2], strict=True)) if _are_text(items[::2]) else None
+        if not fields:
+            raise ValueError("a named tuple has no names for its fields")
+        return FieldTuple(fields.values(), fields)
     if tag != "tuple":
         _check_keys(items[::2] if tag in _MAPPINGS else items)
     if tag in _COLLECTIONS:
@@ -121,10 +203,27 @@ def _decode_container(data: dict[str, Any], tensor: Callable[[str, bool], Tensor
     return mapping
 
 
+def _are_text(keys: list[Any]) -> bool:
+    return set(map(type, keys)) <= {str}
+
+
 def _check_keys(keys: list[Any]) -> None:
     """Keys become names, and numbers can be chosen so that a table of them takes quadratic time."""
+    if _are_text(keys):
+        return
     others = [key for key in keys if type(key) is not str]
     for key in others:
         str(key)  # Python refuses an integer of more than 4,300 digits
-    if max(Counter(map(hash, others)).values(), default=0) > _MOST_COLLISIONS:
-        raise ValueError("too many keys have one hash")
+    if len(others) > _MOST_COLLISIONS:
+        if max(Counter(map(hash, others)).values()) > _MOST_COLLISIONS:
+            raise ValueError("too many keys have one hash")
+
+
+def _require_readable_keys(keys: list[Any], path: str | None) -> None:
+    try:
+        _check_keys(keys)
+    except ValueError as error:
+        raise MismatchError(
+            f"the keys of {quoted(path) if path else 'the tree'} could not be read back "
+            f"({error}). Turn them into text."
+        ) from error

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from loadstone._dtypes import DType
-from loadstone._errors import UsageError
+from loadstone._errors import MismatchError, UsageError
 from loadstone._numpy import Array
 
 _ARRAY_TYPES = {
@@ -20,6 +20,9 @@ _ARRAY_TYPES = {
     "paddle": "Tensor",
 }
 FRAMEWORKS = tuple(_ARRAY_TYPES)
+
+RANDOM_KEY = "jax-key:"
+"""How the encoding of a typed JAX key's data starts. The name of its algorithm follows."""
 
 Piece = tuple[tuple[Any, ...], Array]
 """An index, which is a slice for each axis and then an ellipsis, and the values that go there."""
@@ -86,6 +89,18 @@ class Framework:
         """How the array holds its values, if `to_numpy` has to expand them."""
         return None
 
+    def decoded(self, array: Any, encoding: str | None) -> Any:
+        """The framework's own form of values that were stored with that encoding, if it has one."""
+        return array
+
+    def parts(self, array: Any) -> dict[str, Any]:
+        """By attribute, the arrays that this one only wraps. Empty if it has values of its own."""
+        return {}
+
+    def fill_wrapper(self, array: Any, values: Any) -> None:
+        """Have an array that has `parts` encode plain values, in its own way."""
+        raise NotImplementedError
+
     def identity(self, array: Any) -> Hashable:
         """Equal for arrays that are the very same values in the same memory."""
         return id(array)
@@ -101,6 +116,19 @@ class Framework:
     def to_numpy(self, array: Any, index: tuple[Any, ...]) -> Array:
         """A part of the array, as a view where the framework allows. Called from any thread."""
         raise NotImplementedError
+
+    def keeps_place(self, array: Any) -> bool:
+        """Whether restoring fills this array, instead of putting another in its place."""
+        return self.mutable
+
+    def require_fillable(self, array: Any) -> None:
+        """Raise MismatchError if an array that keeps its place cannot take values as it is."""
+        if encoding := self.encoding(array):
+            raise MismatchError(f"it is {encoding}, and cannot be filled. Make it dense.")
+
+    def replacement(self, new: Any, old: Any) -> Any:
+        """A new plain array, in the form of the one whose place it takes."""
+        return self.decoded(new, self.encoding(old))
 
     def writable(self, array: Any) -> Array | None:
         """The array's own memory, in the carrier dtype and with any strides, if it can be had."""

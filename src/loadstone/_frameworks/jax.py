@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +12,7 @@ import jax
 
 from loadstone._dtypes import DTYPES, DType
 from loadstone._errors import MismatchError, UsageError
-from loadstone._frameworks import Framework, Piece
+from loadstone._frameworks import RANDOM_KEY, Framework, Piece
 from loadstone._numpy import Array, np
 
 _MISSING = ("complex32", "float6_e2m3fn", "float6_e3m2fn")
@@ -64,24 +66,75 @@ class _Jax(Framework):
             raise MismatchError("a traced array has no values. Save it outside jax.jit.")
         if array.is_deleted():
             raise MismatchError("the array was deleted or donated. Save the one that replaced it.")
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            raise MismatchError("a random key is not a tensor. Save jax.random.key_data(key).")
+        if _is_key(array):
+            return self.describe(jax.random.key_data(array))
+        if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
+            raise MismatchError("its devices hold partial sums. Reshard it to reduce them first.")
         if not array.is_fully_addressable and not array.is_fully_replicated:
             raise MismatchError("part of the array is in other processes. Gather it first.")
         if array.dtype.name not in DTYPES:
             raise MismatchError(f"{array.dtype} cannot be stored. Cast it to another dtype.")
         return tuple(array.shape), DTYPES[array.dtype.name]
 
+    def encoding(self, array: Any) -> str | None:
+        return f"{RANDOM_KEY}{jax.random.key_impl(array)}" if _is_key(array) else None
+
+    def decoded(self, array: Any, encoding: str | None) -> Any:
+        if not encoding or not encoding.startswith(RANDOM_KEY):
+            return array
+        try:
+            return jax.random.wrap_key_data(array, impl=encoding.removeprefix(RANDOM_KEY))
+        except (ValueError, TypeError) as error:
+            raise MismatchError(f"jax cannot make a random key of it: {error}") from error
+
     def device_of(self, array: Any) -> Any:
-        return array.sharding if array.committed else None
+        data = self.hold(array)
+        return data.sharding if data.committed else None
+
+    def hold(self, array: Any) -> Any:
+        return jax.random.key_data(array) if _is_key(array) else array
 
     def to_numpy(self, array: Any, index: tuple[Any, ...]) -> Array:
-        carrier = DTYPES[array.dtype.name].carrier
-        if array.is_fully_replicated and self.is_host(array.sharding):
-            part: Array = np.asarray(array).view(carrier)[index]
+        """From the shards: slicing the whole is an error on a mesh with explicit axes."""
+        array = self.hold(array)
+        shards = array.addressable_shards
+        if array.is_fully_replicated:
+            return self._shard_part(shards[0].data, index)
+        wanted = [range(size)[part] for size, part in zip(array.shape, index, strict=False)]
+        out = np.empty([len(span) for span in wanted], DTYPES[array.dtype.name].carrier)
+        for shard in shards:
+            held = [range(size)[part] for size, part in zip(array.shape, shard.index, strict=True)]
+            overlaps = list(map(_overlap, wanted, held))
+            if shard.replica_id == 0 and all(overlaps):
+                in_out, in_shard = zip(*filter(None, overlaps), strict=True)
+                out[in_out] = self._shard_part(shard.data, in_shard)
+        return out
+
+    def _shard_part(self, data: Any, index: tuple[Any, ...]) -> Array:
+        carrier = DTYPES[data.dtype.name].carrier
+        if self.is_host(data.sharding):
+            part: Array = np.asarray(data).view(carrier)[index]
             return part
         # JAX keeps the host copy that it makes for as long as the array, so that must be a new one.
-        return np.asarray(array[index].copy()).view(carrier)
+        with jax.set_mesh(None) if hasattr(jax, "set_mesh") else contextlib.nullcontext():
+            return np.asarray(data[index].copy()).view(carrier)
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _overlap(wanted: range, held: range) -> tuple[slice, slice] | None:
+    """Where the indexes that both have are among the wanted ones, and among the held ones."""
+    rising = wanted if wanted.step > 0 else wanted[::-1]
+    first, end = bisect.bisect_left(rising, held.start), bisect.bisect_left(rising, held.stop)
+    if first == end:
+        return None
+    common = rising[first:end]
+    in_held = slice(common[0] - held.start, common[-1] - held.start + 1, common.step)
+    if wanted.step > 0:
+        return slice(first, end), in_held
+    return slice(-1 - first, -1 - end, -1), in_held
 
 
 def _place(device: Any) -> Any:

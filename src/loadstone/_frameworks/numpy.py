@@ -39,6 +39,9 @@ class _NumPy(Framework):
             part = part.astype(part.dtype.newbyteorder("="))
         return part.view(DTYPES[part.dtype.name].carrier)
 
+    def keeps_place(self, array: Any) -> bool:
+        return bool(array.flags.writeable) and not repeats(array)
+
     def writable(self, array: Any) -> Array | None:
         if not array.flags.writeable or not array.dtype.isnative or repeats(array):
             return None

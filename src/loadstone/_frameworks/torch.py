@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from loadstone._codecs.bits import unpack
 from loadstone._dtypes import DTYPES, FLOAT32, DType
 from loadstone._errors import MismatchError, UsageError
-from loadstone._frameworks import Framework
+from loadstone._frameworks import Framework, torch_distributed
 from loadstone._frameworks.memory import repeats
-from loadstone._numpy import Array, np
+from loadstone._numpy import Array
 
 _TORCH = {
     name: vars(torch)[name] for name in DTYPES if isinstance(vars(torch).get(name), torch.dtype)
@@ -21,6 +22,8 @@ for _placeholder in ("int2", "int4", "uint2", "uint4"):  # names without any ope
 _OURS = {value: DTYPES[name] for name, value in _TORCH.items()}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _FLOAT4, _PAIRS = DTYPES["float4_e2m1fn"], vars(torch).get("float4_e2m1fn_x2")
+
+_TRACING_DEVICES = ("lazy", "xla")  # their tensors are nodes of a graph, and have no address
 
 
 class _Torch(Framework):
@@ -76,10 +79,17 @@ class _Torch(Framework):
     def describe(self, array: Any) -> tuple[tuple[int, ...], DType]:
         if array.is_meta:
             raise MismatchError("a meta tensor has no values. Leave it out, or materialise it.")
-        if array.is_nested or hasattr(array, "__tensor_flatten__"):
+        if torch.nn.parameter.is_lazy(array):
+            raise MismatchError("it is not initialised yet. Run the model once first.")
+        if array.is_nested or _is_wrapper(array):
             raise MismatchError(
                 f"a {'nested tensor' if array.is_nested else type(array).__name__} is not one "
                 "block of values. Save its parts, or its full tensor."
+            )
+        if _is_freed(array):
+            raise MismatchError(
+                "its storage was freed, as FSDP does between steps, so it has no values. Use the "
+                "model's state_dict(), or leave it out."
             )
         shape = tuple(array.shape)
         if array.is_quantized:
@@ -97,8 +107,19 @@ class _Torch(Framework):
             return None
         return str(array.layout).removeprefix("torch.").replace("_", "-")
 
+    def parts(self, array: Any) -> dict[str, Any]:
+        if not _is_wrapper(array) or array.is_nested or torch_distributed.is_distributed(array):
+            return {}
+        if hasattr(array, "__tensor_flatten__"):
+            return {name: getattr(array, name) for name in array.__tensor_flatten__()[0]}
+        return {name: part for name, part in vars(array).items() if isinstance(part, torch.Tensor)}
+
+    def fill_wrapper(self, array: Any, values: Any) -> None:
+        with torch.no_grad():
+            array.copy_(values.to(array.device))
+
     def identity(self, array: Any) -> Hashable:
-        if self.encoding(array) or not array.numel():
+        if self.encoding(array) or not array.numel() or not _address(array):
             return id(array)
         place = array.device, array.data_ptr(), array.shape, array.stride()
         return place, array.dtype, array.is_conj(), array.is_neg()
@@ -106,17 +127,40 @@ class _Torch(Framework):
     def device_of(self, array: Any) -> Any:
         return array.device
 
+    def hold(self, array: Any) -> Any:
+        # A graph must be run by the thread that traced it, and once, not for each piece.
+        return array.detach().cpu() if array.device.type in _TRACING_DEVICES else array
+
     def to_numpy(self, array: Any, index: tuple[Any, ...]) -> Array:
         tensor = array.detach()
         if tensor.dtype is _PAIRS:
             pairs = tensor.view(torch.uint8)[index[:-2]].cpu().numpy()
-            values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1)
+            values = unpack(pairs, 4)
             return values[..., index[-2]]
         if self.encoding(tensor):
             tensor = _expand(tensor, index)
         else:
             tensor = tensor.as_subclass(torch.Tensor)[index]
         return _view(tensor.cpu().resolve_conj().resolve_neg())
+
+    def keeps_place(self, array: Any) -> bool:
+        return torch.nn.parameter.is_lazy(array) or array.layout in (torch.strided, torch.jagged)
+
+    def require_fillable(self, array: Any) -> None:
+        if torch.nn.parameter.is_lazy(array):
+            raise MismatchError("it is not initialised yet. Run the model once first.")
+        if array.is_meta:
+            raise MismatchError("it is on the meta device. Call to_empty(device=...) on it first.")
+        if array.is_quantized:
+            raise MismatchError("it is quantized. Restore the model first, and quantize it after.")
+        if not array.is_nested and _is_broadcast(array):
+            raise MismatchError("it is broadcast, and cannot be filled. Make it contiguous.")
+
+    def replacement(self, new: Any, old: Any) -> Any:
+        if not str(old.layout).startswith("torch.sparse"):
+            return new
+        blocks = old.values().shape[1:3] if "sparse_bs" in str(old.layout) else None
+        return new.to_sparse(layout=old.layout, blocksize=blocks, dense_dim=old.dense_dim())
 
     def writable(self, array: Any) -> Array | None:
         plain = array.dtype in _OURS and not (array.is_conj() or array.is_neg())
@@ -130,13 +174,12 @@ class _Torch(Framework):
         return view
 
     def assign(self, array: Any, values: Array, index: tuple[Any, ...]) -> None:
-        steps = () if self.encoding(array) else zip(array.shape, array.stride(), strict=True)
-        if self.encoding(array) or any(size > 1 and not step for size, step in steps):
+        if self.encoding(array) or _is_broadcast(array):
             raise MismatchError(
                 "a quantized, sparse or broadcast tensor cannot be filled. Make it a plain one."
             )
-        with torch.inference_mode(array.is_inference()):
-            target = array.detach()
+        with torch.inference_mode(array.is_inference()), torch.no_grad():
+            target = array if array.device.type in _TRACING_DEVICES else array.detach()
             if target.dtype is _PAIRS:
                 last = index[-2]
                 index = (*index[:-2], slice(last.start // 2, last.stop // 2))
@@ -144,6 +187,41 @@ class _Torch(Framework):
                 target.view(torch.uint8)[index].copy_(part)
             else:
                 target[index].copy_(self.from_numpy(values, _OURS[target.dtype], None))
+
+
+def _is_broadcast(tensor: Any) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(size > 1 and not step for size, step in steps)
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a subclass that keeps its values elsewhere than in its own storage."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return True
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches and bool(tensor.numel()) and not _address(tensor)
+
+
+def _address(tensor: Any) -> int:
+    """Where its storage starts, or 0 if it has none that could tell it from another tensor."""
+    if tensor.device.type in _TRACING_DEVICES:
+        return 0
+    try:
+        storage = tensor.untyped_storage()
+        return 0 if storage.device.type == "meta" else int(storage.data_ptr())
+    except RuntimeError:
+        return 0
+
+
+def _is_freed(tensor: Any) -> bool:
+    """Whether the storage ends before the last element does. torch would read past it."""
+    if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
+        return False
+    if tensor.device.type in _TRACING_DEVICES:
+        return False
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * step for size, step in steps)
+    return bool(tensor.untyped_storage().nbytes() < (last + 1) * tensor.element_size())
 
 
 def _view(tensor: Any) -> Array:

@@ -65,7 +65,7 @@ def load(
 
         def array(tensor: Tensor) -> Any:
             if id(tensor) in place_of:
-                return arrays[place_of[id(tensor)]]
+                return adapter.decoded(arrays[place_of[id(tensor)]], tensor.encoding)
             return tensor.read(framework, device)  # a key of a dict, which has no name
 
         tree = rebuild(model.tree, array, lambda r: adapter.revive(r._type_name, r._args))

@@ -5,27 +5,21 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from loadstone._dtypes import DType
-from loadstone._engine.boxes import Box, Shape, index_of
-from loadstone._engine.buffers import allocate, copy
-from loadstone._engine.node import Node
-from loadstone._engine.reader import Reader
+from loadstone._engine.boxes import Shape
+from loadstone._engine.buffers import allocate
+from loadstone._engine.node import Constant
 from loadstone._engine.sweep import Named, read_into
-from loadstone._numpy import Array
 from loadstone._tensors.tensor import Tensor, derive, node_of
 
 
-class _Copy(Node):
-    __slots__ = ("array",)
+class _Copy(Constant):
+    __slots__ = ()
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
-        self.shape, self.dtype, self.array = shape, dtype, allocate(shape, dtype)
+        super().__init__(allocate(shape, dtype), dtype)
 
-    def take(self, box: Box, reader: Reader) -> Array:
-        part: Array = self.array[index_of(box)]
-        return part
-
-    def fill(self, box: Box, out: Array, reader: Reader) -> None:
-        copy(out, self.take(box, reader))
+    def may_change(self) -> bool:
+        return True  # the next snapshot takes over its memory
 
 
 class Snapshot:

@@ -1,172 +1,258 @@
-"""The last few steps of a training run, written in the background."""
+"""The steps of a training run, written in the background."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
 import os
-import re
-import threading
 import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
 
-from loadstone._errors import (
-    DamagedError,
-    FormatError,
-    LimitError,
-    LoadstoneError,
-    MissingFileError,
-    UsageError,
-    io_error,
-    warn,
-)
-from loadstone._loading.open import open
-from loadstone._loading.verify import verify
-from loadstone._models.checkpoint import Checkpoint
-from loadstone._models.model import Model
-from loadstone._saving.documents import make_document
-from loadstone._saving.publish import Plan
-from loadstone._saving.targets import PathLike, parse_target
+from loadstone._errors import DamagedError, LoadstoneError, MissingFileError, UsageError, warn
+from loadstone._saving.targets import PathLike
 from loadstone._tensors.snapshots import Snapshot
-from loadstone._training.restore import restore
-from loadstone._trees.collect import collect
+from loadstone._text import some
+from loadstone._training.restore import restore_rounding
+from loadstone._training.steps.background import Background
+from loadstone._training.steps.ledger import Ledger
+from loadstone._training.steps.local import LocalSteps
+from loadstone._training.steps.retention import Retention
+from loadstone._training.steps.store import Kind, StepStore
+from loadstone._transforms.select import Globs
+from loadstone._trees.filling import filling
 from loadstone._trees.live import Stateless
-from loadstone._trees.plain import Notes
-
-_NAME = re.compile(r"step-([0-9]+)\.safetensors")
 
 
 class Checkpointer(Stateless):
-    """Keeps the last `keep` steps in a folder, one safetensors file each. None keeps them all.
+    """Keeps the steps of a training run in a folder, as one safetensors file each.
 
-    One process saves to a folder at a time. From its first `save` on, a Checkpointer holds memory
-    for one copy of the state.
+    One process saves to a folder at a time, from any thread or signal handler. From its first
+    `save` on, a Checkpointer holds memory for one copy of the state. Whatever the arguments, it
+    keeps the last step that was finite, and removes no file that a Checkpointer did not write.
+
+    Args:
+        folder: Where the steps are. It is made by the first save.
+        keep: How many of the last steps stay. None keeps every step.
+        keep_every: Steps whose number is a multiple of this stay too.
+        keep_best: So do this many steps with the best `metric`.
+        mode: "min" if a lower metric is better, or "max".
+
+    Raises:
+        UsageError: A count is below 1, or the mode is unknown.
+
+    Example:
+        >>> checkpointer = loadstone.Checkpointer("run", keep=2, keep_best=1)
+        >>> state = {"weights": np.zeros(4)}
+        >>> for step in range((checkpointer.restore(state) or 0) + 1, 5):
+        ...     checkpointer.save(step, state, metric=step / 10)
+        >>> checkpointer.steps
+        [1, 3, 4]
     """
 
-    def __init__(self, folder: PathLike, keep: int | None = 3) -> None:
-        if keep is not None and (isinstance(keep, bool) or operator.index(keep) < 1):
-            raise UsageError(f"keep is at least 1, or None to keep every step, not {keep!r}.")
-        self._folder = os.path.abspath(
-            parse_target(os.path.join(folder, "step.safetensors")).folder
-        )
-        self._keep = keep
-        self._snapshot: Snapshot | None = None
-        self._pending: threading.Event | None = None
-        self._failures: list[BaseException] = []
-        self._damaged: set[int] = set()
+    def __init__(
+        self,
+        folder: PathLike,
+        keep: int | None = 3,
+        *,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        mode: str = "min",
+    ) -> None:
+        self._retention = Retention(keep, keep_every, keep_best, mode)
+        self._store: StepStore = LocalSteps(folder)
+        self._ledger = Ledger(self._store, self._retention)
+        self._background = Background()
+        self._spare: list[Snapshot] = []
+        """The memory of a step that has been written. Taking it is one atomic `pop`."""
         self._warned = False
-        weakref.finalize(self, _tell_unseen, self._failures)
+        self._highest: int | None = None
+        """A step that no step in the folder was above, when it was saved."""
+        _backgrounds.add(self._background)
+        weakref.finalize(self, _tell_unseen, self._background.failures)
 
-    def save(self, step: int, state: Any) -> None:
-        """Copy the state and return, while the copy is written. Waits for the previous write."""
-        if isinstance(step, bool) or (step := operator.index(step)) < 0:
-            raise UsageError(f"a step is a whole number from 0 up, not {step!r}.")
-        self.wait()
-        target = parse_target(os.path.join(self._folder, f"step-{step:08}.safetensors"))
-        snapshot, notes = Snapshot(self._snapshot), Notes()
-        model = Model.in_memory(collect(state))
-        document = make_document(model, target.writer, notes, change=snapshot.add, checksums=True)
-        plan = Plan(document, target, None, notes)
-        snapshot.take()
-        self._snapshot = snapshot
-        self._warn_of_later(step)
-        done = threading.Event()
-        # Python waits for a thread that is not a daemon, so the write is finished at exit.
-        writer = threading.Thread(
-            target=self._write, args=(step, plan, done), name="loadstone-save", daemon=False
-        )
-        if threading.main_thread().is_alive():
-            with contextlib.suppress(RuntimeError):  # no more threads
-                writer.start()
-                self._pending = done
-                return
-        writer.run()  # the interpreter is exiting, and would not wait
-        self.wait()
+    def save(self, step: int, state: Any, metric: SupportsFloat | None = None) -> None:
+        """Copy the state and return, while the copy is written. Waits for the previous write.
+
+        Args:
+            step: The step's number, from 0 up. A step of the same number is replaced.
+            state: Anything that `loadstone.save` takes.
+            metric: What `keep_best` ranks this step by. It is stored with the step.
+
+        Raises:
+            MismatchError: Something in the state cannot be stored.
+            UsageError: The state is being restored, or the step or the metric is not a number.
+            SourceError: The previous write failed. This step has then not been saved either.
+
+        Example:
+            >>> checkpointer.save(100, {"model": model, "optimizer": optimizer}, metric=loss)
+        """
+        step, score = _step_number(step), _score(metric)
+        with self._background.turn():
+            self._background.wait()
+            snapshot = Snapshot(self._take_spare())
+            prepared = self._store.prepare(step, state, snapshot, score)
+            snapshot.take()
+
+            def write() -> None:
+                try:
+                    self._ledger.add(step, prepared)
+                finally:
+                    self._spare[:] = [snapshot]
+
+            self._background.start(write)
+            self._warn_of_later(step)
 
     def wait(self) -> None:
-        """Return once the last step saved is durable, or raise the reason why it is not."""
-        # Not Thread.join: before Python 3.13, interrupting that marks the thread as finished.
-        if self._pending:
-            self._pending.wait()
-            self._pending = None
-        if self._failures:
-            raise self._failures.pop()
+        """Return once every step that was saved is durable.
 
-    def restore(self, state: Any, *, strict: bool = True) -> int | None:
-        """Fill the state from the highest intact step and return it, or None if there is none.
+        Raises:
+            SourceError: A write failed. The earlier steps are whole.
 
-        A step is checked in full before the state changes. A damaged one draws a warning.
+        Example:
+            >>> checkpointer.wait()
         """
-        self.wait()
-        for step, path in sorted(self._steps().items(), reverse=True):
-            with contextlib.ExitStack() as stack:
-                try:
-                    checkpoint = stack.enter_context(open(path))
-                    _require_intact(checkpoint, path)
-                except (DamagedError, FormatError, LimitError, MissingFileError) as error:
-                    self._damaged.add(step)
-                    warn(f"Step {step} is damaged or unreadable, and was passed over. {error}")
-                    continue
-                restore(state, checkpoint, strict=strict)
-                return step
-        return None
+        with self._background.turn():
+            self._background.wait()
 
-    def _steps(self) -> dict[int, str]:
+    @property
+    def steps(self) -> list[int]:
+        """The steps in the folder from lowest to highest, once a pending write has ended.
+
+        Files that no Checkpointer wrote, and steps that are known to be damaged, are not listed.
+        """
+        with self._background.turn():
+            self._background.wait()
+            return self._listed()
+
+    def restore(
+        self, state: Any, step: int | None = None, *, strict: bool = True, exclude: Globs = ()
+    ) -> int | None:
+        """Fill the state from a step, which is checked in full before the state changes.
+
+        Args:
+            state: As for `loadstone.restore`.
+            step: The step to take. By default the highest that is whole, with a warning for each
+                damaged one above it.
+            strict: Whether a missing or unexpected name is an error.
+            exclude: Globs of names to leave as they are.
+
+        Returns:
+            The step, or None if the folder has no steps.
+
+        Raises:
+            DamagedError: The step that was asked for is damaged, or every step is.
+            FormatError: The step is from a newer loadstone.
+            LimitError: The step is past a limit.
+            MismatchError: The step does not fit the state.
+            MissingFileError: There is no such step.
+
+        Example:
+            >>> start = checkpointer.restore({"model": model, "optimizer": optimizer}) or 0
+        """
+        parts = state.values() if isinstance(state, Mapping) else ()
+        with self._background.turn(), filling([state, *parts]):
+            self._background.wait()
+            errors: list[LoadstoneError] = []
+            for number in self._candidates(step):
+                try:
+                    checkpoint = self._store.open(number)
+                except DamagedError as error:
+                    self._ledger.damaged.add(number)
+                    if step is not None:
+                        raise
+                    errors.append(error)
+                    warn(f"Step {number} is damaged, and was passed over. {error}")
+                    continue
+                self._ledger.damaged.discard(number)
+                with checkpoint:
+                    _, rounded = restore_rounding(state, checkpoint, strict, None, exclude)
+                if rounded:
+                    warn(
+                        f"Step {number} holds {some(rounded)} with more precision than the state "
+                        "does. They were rounded, so the run will not go on exactly as it would have."
+                    )
+                return number
+            if errors:
+                raise DamagedError(
+                    self._store.label,
+                    "every step in it is damaged, so nothing was restored. Copy a step there "
+                    f"again, or move them away to start over. {errors[0]}",
+                ) from errors[0]
+            return None
+
+    def _candidates(self, step: int | None) -> list[int]:
+        headers = self._store.headers()
+        if step is None:
+            # Beside steps of our own a foreign file is only in the way. Alone, it may be the run.
+            own = [number for number, header in headers.items() if header.kind is not Kind.FOREIGN]
+            for number in headers.keys() - own:
+                if own and number > max(own):
+                    warn(f"Step {number} was passed over. {headers[number].error}")
+            return sorted(own or headers, reverse=True)
+        if (step := _step_number(step)) not in headers:
+            there = some([str(number) for number in reversed(self._listed())]) or "none"
+            raise MissingFileError(self._store.label, f"it has no step {step}. It has {there}.")
+        return [step]
+
+    def _listed(self) -> list[int]:
+        return sorted(
+            step
+            for step, header in self._store.headers().items()
+            if header.kind in (Kind.SEALED, Kind.UNREADABLE) and step not in self._ledger.damaged
+        )
+
+    def _take_spare(self) -> Snapshot | None:
         try:
-            names = os.listdir(self._folder)
-        except FileNotFoundError:
-            return {}
-        except OSError as error:
-            raise io_error(self._folder, "list it", error) from error
-        matches = filter(None, map(_NAME.fullmatch, sorted(names)))
-        return {int(match[1]): os.path.join(self._folder, match[0]) for match in matches}
+            return self._spare.pop()
+        except IndexError:
+            return None
 
     def _warn_of_later(self, step: int) -> None:
+        if self._warned or (self._highest is not None and step >= self._highest):
+            self._highest = step
+            return
         with contextlib.suppress(LoadstoneError):  # the write will tell what is wrong
-            last = max(self._steps().keys() - self._damaged, default=step)
-            if last > step and not self._warned:
+            self._highest = max([step, *self._listed()])
+            if self._highest > step:
                 self._warned = True
                 warn(
-                    f"{self._folder} already has step {last}, which restore will take before step "
-                    f"{step}. If the later steps are from an abandoned run, remove them."
+                    f"{self._store.label} already has step {self._highest}, which restore will take "
+                    f"before step {step}. If the later steps are from an abandoned run, remove them."
                 )
 
-    def _write(self, step: int, plan: Plan, done: threading.Event) -> None:
-        try:
-            plan.write()
-            self._damaged.discard(step)
-            self._prune(step)
-        except BaseException as error:  # raised again on the caller's thread
-            self._failures.append(error)
-        finally:
-            done.set()
-
-    def _prune(self, newest: int) -> None:
-        """Count back from the step just written. Later steps and damaged ones take no place."""
-        steps = self._steps()
-        good = sorted(step for step in steps.keys() - self._damaged if step <= newest)
-        if self._keep is None or len(good) < self._keep:
-            return
-        for step, path in steps.items():
-            if step < good[-self._keep]:
-                try:
-                    os.unlink(path)
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    raise io_error(path, "remove this old step", error) from error
-
     def __repr__(self) -> str:
-        return f"Checkpointer({self._folder!r}, keep={self._keep})"
+        return f"Checkpointer({self._store.label!r}, keep={self._retention.keep})"
 
 
-def _require_intact(checkpoint: Checkpoint, path: str) -> None:
-    report = verify(checkpoint)
-    # If the name of the entry is hit, the file opens as bare tensors with foreign metadata.
-    if report.unchecked or report.unreadable or (checkpoint.metadata and not report.checked):
-        raise DamagedError(path, "its checksums are gone. Read it with loadstone.restore if sure.")
+def _step_number(step: Any) -> int:
+    if isinstance(step, bool) or operator.index(step) < 0:
+        raise UsageError(f"a step is a whole number from 0 up, not {step!r}.")
+    return operator.index(step)
+
+
+def _score(metric: Any) -> float | None:
+    if metric is None:
+        return None
+    try:
+        # `item` spares a loss that requires a gradient torch's warning. Text has neither method.
+        return float(metric.item() if hasattr(metric, "item") else metric.__float__())
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"a metric is one real number, not {metric!r}.") from error
 
 
 def _tell_unseen(failures: list[BaseException]) -> None:
     for error in failures:
         warn(f"The last step was not saved, and nothing waited for it. {error}")
+
+
+_backgrounds = weakref.WeakSet[Background]()
+
+
+def _after_fork() -> None:
+    for background in _backgrounds:
+        background.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

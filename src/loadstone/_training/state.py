@@ -20,6 +20,19 @@ def state_dict(obj: Any) -> dict[str, Any]:
 
     The values are the live tensors, not copies. One that is reached twice has only its first
     name, except that an object's own `state_dict()` keeps all the names that it gives.
+
+    Args:
+        obj: Anything that `save` takes.
+
+    Returns:
+        The tensors by name, in the order in which they were reached.
+
+    Raises:
+        LimitError: The nesting is too deep, or has too many names.
+
+    Example:
+        >>> list(loadstone.state_dict({"layers": [np.ones(2), np.ones(3)], "step": 1}))
+        ['layers.0', 'layers.1']
     """
     finder = _Finder()
     found: dict[str, Any] = {}

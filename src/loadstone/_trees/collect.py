@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import enum
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -13,11 +14,13 @@ from loadstone._limits import DEFAULT_LIMITS
 from loadstone._tensors.resident import Resident
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
-from loadstone._trees import live
+from loadstone._trees import configs, live
 from loadstone._trees.contents import HasTree
+from loadstone._trees.filling import require_whole
 from loadstone._trees.naming import SCALARS, join
 from loadstone._trees.opaque import RECORD_PARTS, Opaque
 from loadstone._trees.plain import UNSTORABLE, Notes, is_plain_array
+from loadstone._trees.values import fields_of, is_instance, tuple_like
 
 
 def collect(tree: Any, notes: Notes | None = None) -> Any:
@@ -58,15 +61,20 @@ class Collector:
 
     def visit(self, node: Any, path: str | None, inside: bool = False) -> Any:
         """`inside` an object, what is not state is left out. Elsewhere it stays, to be refused."""
-        if type(node) in SCALARS or isinstance(node, Tensor):
+        if type(node) in SCALARS or isinstance(node, Tensor | enum.Enum):
             return node
         if id(node) in self._made:
             return self._made[id(node)][1]
         if isinstance(node, HasTree):
             return node.tree
+        require_whole(node, path)
+        if configs.is_config(node):
+            return self._remember(node, self.visit(configs.values_of(node), path))
         if framework := framework_of(node):
             if is_plain_array(node):
                 return node
+            if parts := framework.parts(node):
+                return self._remember(node, self.visit(parts, path))
             return self._remember(node, self.wrap(node, framework, path))
         if type(node) is Opaque:
             record = self._remember(node, copy.copy(node))
@@ -88,19 +96,21 @@ class Collector:
             items = deque(maxlen=node.maxlen) if isinstance(node, deque) else list[Any]()
             if not isinstance(node, tuple):
                 self._remember(node, items)
-            for index, value in enumerate(node):
+            for index, value in zip(fields_of(node) or range(len(node)), node, strict=True):
                 if type(value) in SCALARS:
                     items.append(value)
                 elif inside and not self._keeps(value, path, index):
                     items.append(None)  # an activation among layers, which keep their numbers
                 else:
                     items.append(self.visit(value, join(path, index), inside))
-            return tuple(items) if isinstance(node, tuple) else items
+            return tuple_like(node, items) if isinstance(node, tuple) else items
         if generator := live.generator_of(node):
             return self._remember(node, self.random_state(generator.get(), path))
         return self._object(node, path, inside)
 
     def stateful(self, node: Any, path: str | None) -> Any:
+        if is_instance(node, "torch.nn", "Module"):  # even if all that it holds now is NumPy's
+            self.frameworks.add("torch")
         return self.visit(node.state_dict(), path)
 
     def random_state(self, state: Any, path: str | None) -> Any:
@@ -111,6 +121,7 @@ class Collector:
             tensor = Tensor(Resident(array, framework), framework.encoding(array))
         except MismatchError as error:
             raise error._about(quoted(path or "tensor")) from None
+        DEFAULT_LIMITS._check("rank", tensor.ndim, None, f"the rank of {quoted(path or 'tensor')}")
         self.frameworks.add(framework.name)
         if framework.name == "numpy":
             self.arrays.append(tensor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import enum
 import sys
 import types
 from collections import deque
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 
 from loadstone._frameworks import framework_of
 from loadstone._tensors.tensor import Tensor
+from loadstone._trees.configs import is_config
 from loadstone._trees.naming import SCALARS
-from loadstone._trees.plain import is_number, is_plain_array
+from loadstone._trees.plain import is_plain_array, is_plain_value
+from loadstone._trees.values import is_instance
 
 
 class Stateless:
@@ -80,11 +83,6 @@ def is_data(node: Any) -> bool:
     return dataclasses.is_dataclass(node) and not isinstance(node, type)
 
 
-def is_instance(node: Any, module: str, name: str) -> bool:
-    """`isinstance` with no import: a module that is not loaded has made nothing."""
-    return isinstance(node, getattr(sys.modules.get(module), name, ()))
-
-
 def attributes_of(node: Any) -> dict[str, Any]:
     """An object's instance attributes, slots included."""
     found = dict(getattr(node, "__dict__", {}))
@@ -98,7 +96,7 @@ def attributes_of(node: Any) -> dict[str, Any]:
 
 
 def is_plain(root: Any) -> bool:
-    """Whether this is only numbers, text and containers of them."""
+    """Whether this is only numbers, text, paths, dates, enums and containers of them."""
     seen: set[int] = set()
     pending = [root]
     while pending:
@@ -110,7 +108,7 @@ def is_plain(root: Any) -> bool:
             pending += [*node, *node.values()]
         elif isinstance(node, (*SEQUENCES, set, frozenset)) and not has_state_dict(node):
             pending += node
-        elif type(node) not in (bytearray, range) and not (is_number(node) or is_plain_array(node)):
+        elif not (type(node) is bytearray or is_plain_value(node) or is_plain_array(node)):
             return False
     return True
 
@@ -122,6 +120,8 @@ def holds_state(root: Any) -> bool:
     while pending:
         node = pending.pop()
         if type(node) in SCALARS or id(node) in seen or isinstance(node, NEVER_SEARCHED):
+            continue
+        if isinstance(node, enum.Enum) or is_config(node):
             continue
         if isinstance(node, Tensor) or framework_of(node):
             return True
@@ -139,4 +139,4 @@ def holds_state(root: Any) -> bool:
 
 def is_kept(node: Any) -> bool:
     """Whether something inside an object is its state, as its functions and files are not."""
-    return is_plain(node) or is_data(node) or holds_state(node)
+    return is_plain(node) or is_data(node) or is_config(node) or holds_state(node)

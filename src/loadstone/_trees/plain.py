@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -14,11 +15,13 @@ from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
 from loadstone._trees.naming import SCALARS, children, join, unique
 from loadstone._trees.opaque import Opaque, brief
+from loadstone._trees.values import FieldTuple, enum_value, fields_of, is_path, is_time
 
 AS_DICT = "Objects were written as dicts of their contents"
 AS_TEXT = "Values with no stored form were written as text"
 AS_PLAIN = "Special containers were written as plain ones"
 AS_NUMBER = "NumPy scalars were written as plain numbers"
+AS_VALUE = "Members of enums were written as their values"
 AS_TENSOR = "NumPy arrays were written as tensors"
 FLATTENED = "The nesting could not keep every name, so all were written flat"
 CYCLE = "References to an enclosing object were left out"
@@ -52,6 +55,17 @@ def is_number(value: Any) -> bool:
     return isinstance(value, np.generic) and value.dtype.name in DTYPES
 
 
+def is_plain_value(value: Any) -> bool:
+    """An immutable value, with nothing in it, that can be stored."""
+    return isinstance(value, enum.Enum) or _is_stored_as_is(value)
+
+
+def _is_stored_as_is(value: Any) -> bool:
+    if type(value) in SCALARS or type(value) is range:
+        return True
+    return is_path(value) or is_time(value) or is_number(value)
+
+
 def is_plain_array(value: Any) -> bool:
     """A NumPy array or scalar of strings, or of objects that are plain values."""
     if not isinstance(value, np.ndarray | np.generic):
@@ -63,9 +77,10 @@ def is_plain_array(value: Any) -> bool:
 class Simplifier:
     """Gives a tree, with no cycles, of these types alone.
 
-    Containers: dict, OrderedDict, Counter, list, tuple, deque. Leaves: Tensor, None, bool, int,
-    float, complex, str, bytes, bytearray, range, NumPy numbers, and sets of those. Any other value
-    is refused by its path, or with `as_text` becomes its text. `keep` picks leaves by path.
+    Containers: dict, OrderedDict, Counter, list, tuple, FieldTuple, deque. Leaves: Tensor, None,
+    bool, int, float, complex, str, bytes, bytearray, range, paths, dates, NumPy numbers, and sets
+    of those. Any other value is refused by its path. With `as_text`, for formats that have fewer
+    types, it becomes its text, and a named tuple a dict. `keep` picks leaves by path.
     """
 
     def __init__(
@@ -105,6 +120,10 @@ class Simplifier:
     ) -> Any:
         if type(node) is Opaque:
             self._notes.add(AS_DICT, path)
+        elif fields := fields_of(node):
+            if complete and not self._as_text:
+                return FieldTuple((value for _, value in pairs), fields)
+            self._notes.add(AS_DICT, path)
         elif not isinstance(node, dict) and complete:  # with gaps, a dict keeps the indexes
             values = [value for _, value in pairs]
             if isinstance(node, deque):
@@ -129,8 +148,12 @@ class Simplifier:
     def _leaf(self, value: Any, path: str | None) -> Any:
         if isinstance(value, Tensor) or type(value) is bytearray or _is_plain_key(value):
             return value
-        if type(value) is set and all(map(_is_plain_key, value)):
-            return value
+        if isinstance(value, enum.Enum):
+            self._notes.add(AS_VALUE, path)
+            return enum_value(value)
+        if type(value) in (set, frozenset):
+            if all(_is_plain_key(member) or isinstance(member, enum.Enum) for member in value):
+                return type(value)(self._leaf(member, path) for member in value)
         if is_plain_array(value):
             self._notes.add(AS_PLAIN, path)
             return value.tolist()
@@ -147,7 +170,7 @@ class Simplifier:
 def _is_plain_key(key: Any) -> bool:
     if type(key) in (tuple, frozenset):
         return all(map(_is_plain_key, key))
-    return type(key) in SCALARS or type(key) is range or is_number(key)
+    return _is_stored_as_is(key)
 
 
 def is_versions(value: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from loadstone._tensors.tensor import Tensor
 from loadstone._trees.naming import SCALARS
 from loadstone._trees.opaque import RECORD_PARTS, Opaque
+from loadstone._trees.values import tuple_like
 
 
 def rebuild(
@@ -31,7 +32,7 @@ def rebuild(
             return made[id(node)]
         new: Any
         if isinstance(node, tuple):
-            new = tuple(map(visit, node))
+            new = tuple_like(node, map(visit, node))
         elif isinstance(node, set | frozenset):
             members = list(map(visit, node))
             new = type(node)(members) if all(map(_hashable, members)) else members

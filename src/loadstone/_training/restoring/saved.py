@@ -59,6 +59,21 @@ class Saved:
         numbered = dict(sorted((int(key), value) for key, value in found.items()))
         return list(numbered.values()) if max(numbered) == len(numbered) - 1 else numbered
 
+    def entries(self, path: str | None) -> dict[Any, Any]:
+        """The keys and values of the container there."""
+        return dict(children(self.at(path)) or ())
+
+    def holds(self, path: str | None) -> bool:
+        return path is None or path in self._leaves or path in self._containers or bool(self.under(path))
+
+    def leaves_at(self, path: str | None) -> dict[str, Any]:
+        """The leaves at and below a path, by the rest of their names."""
+        names = [path] if path is not None and path in self._leaves else []
+        return {name[len(path or "") :]: self._leaves[name] for name in names + self.under(path)}
+
+    def is_used(self, name: str) -> bool:
+        return name in self._used
+
     def has_tensors(self, path: str | None) -> bool:
         return path in self.tensors or any(name in self.tensors for name in self.under(path))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any
 
 from loadstone._dtypes import DType
@@ -13,18 +12,17 @@ from loadstone._engine import views
 from loadstone._engine.node import Node
 from loadstone._engine.sweep import Named, read_all, require_readable
 from loadstone._errors import MismatchError
-from loadstone._frameworks import Framework, torch_distributed
-from loadstone._frameworks.memory import repeats
+from loadstone._frameworks import RANDOM_KEY, Framework, framework_of, torch_distributed
 from loadstone._numpy import np
 from loadstone._tensors.casts import cast, is_wide_float
 from loadstone._tensors.handover import fill, hand_over
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tiled
 from loadstone._text import quoted
+from loadstone._training.restoring.comparing import same_values
 from loadstone._training.restoring.findings import Findings, Later
 
-_SAMPLES, _SAMPLE = 8, 256  # runs of elements compared in two tensors that should be one
-_SMALL = 4 << 20
+_SMALL = 4 << 20  # the bytes that may be read only to see whether a cast changes them
 
 
 @dataclass
@@ -35,6 +33,9 @@ class _Slot:
     framework: Framework
     found: dict[str, Tensor] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    elsewhere: dict[str, Tensor | None] = field(default_factory=dict)
+    """Names under which a module's hooks load it."""
     new: Later | None = None
     """What takes its place, if it cannot be written."""
 
@@ -46,22 +47,62 @@ class Tensors:
         self._fills: list[tuple[Named, Any, Framework]] = []
         self._new: dict[tuple[Framework, Any], dict[Hashable, Named]] = {}
         self._made: dict[tuple[Framework, Any, Hashable], Any] = {}
+        self._is_sharded = False
         self.changed = False
         """Whether any live array may have been written to."""
 
-    def into(self, array: Any, framework: Framework, name: str, saved: Tensor | None) -> Later:
+    def _slot(self, array: Any, framework: Framework) -> _Slot:
+        return self._slots.setdefault(identity_of(array, framework), _Slot(array, framework))
+
+    def into(
+        self,
+        array: Any,
+        framework: Framework,
+        name: str,
+        saved: Tensor | None,
+        keeps_precision: bool = False,
+    ) -> Later:
         """Plan to fill an array. One that cannot be written is replaced in what holds it."""
-        if not is_writable(array, framework):
-            return self._replacing(array, framework, name, saved)
-        slot = self._slots.setdefault(identity_of(array, framework), _Slot(array, framework))
+        if not framework.keeps_place(array):
+            return self._replacing(array, framework, name, saved, keeps_precision)
+        slot = self._slot(array, framework)
         if saved is None:
             slot.absent.append(name)
         else:
             slot.found[name] = saved
         return lambda: array
 
-    def _replacing(
+    def exclude(self, array: Any, framework: Framework, name: str) -> None:
+        if framework.keeps_place(array):
+            self._slot(array, framework).excluded.append(name)
+
+    def loaded_elsewhere(
         self, array: Any, framework: Framework, name: str, saved: Tensor | None
+    ) -> None:
+        self._slot(array, framework).elsewhere[name] = saved
+
+    def is_excluded(self, array: Any, framework: Framework) -> bool:
+        slot = self._slots.get(identity_of(array, framework))
+        return bool(slot and slot.excluded and not slot.found)
+
+    def saved_for(self, array: Any, framework: Framework) -> Tensor | None:
+        slot = self._slots.get(identity_of(array, framework))
+        return next(iter(slot.found.values()), None) if slot else None
+
+    def fits_only_by_value(self, name: str, saved: Tensor, array: Any) -> bool:
+        """Whether one holds integers and the other floats, and no value would change."""
+        node, framework = node_of(saved), framework_of(array)
+        try:
+            shape, dtype = framework.describe(array) if framework else (None, node.dtype)
+        except MismatchError:  # reported by the usual check
+            return False
+        kinds = {node.dtype.kind, dtype.kind}
+        if shape != node.shape or "f" not in kinds or kinds.isdisjoint("biu"):
+            return False
+        return _survives(name, node, dtype)
+
+    def _replacing(
+        self, array: Any, framework: Framework, name: str, saved: Tensor | None, keeps_precision: bool
     ) -> Later:
         # That two names share such an array says nothing: it may be the zeros both started from.
         slot = self._slots.setdefault(id(array), _Slot(array, framework, new=lambda: array))
@@ -69,14 +110,24 @@ class Tensors:
             slot.absent.append(name)
             return lambda: slot.new and slot.new()
         slot.found[name] = saved
+        node = node_of(saved)
         try:
-            node = self._fitted(name, node_of(saved), *framework.describe(array))
+            shape, dtype = framework.describe(array)
+            _require_same_algorithm(saved.encoding, framework.encoding(array))
+            if keeps_precision and _rounds(node.dtype, dtype):
+                dtype = framework.holds_as(node.dtype)
+            node = self._fitted(name, node, shape, dtype)
         except MismatchError as error:
             self._findings.problems.append(f"{quoted(name)}: {error}")
             return lambda: array
         made = self.new(name, node, framework, framework.device_of(array))
-        slot.new = (lambda: _sparse(made(), array)) if framework.encoding(array) else made
+        slot.new = lambda: framework.replacement(made(), array)
         return slot.new
+
+    def decoded(self, name: str, saved: Tensor, framework: Framework) -> Later:
+        """Plan to read a tensor that has no live one to take its form from."""
+        made = self.new(name, node_of(saved), framework)
+        return lambda: framework.decoded(made(), saved.encoding)
 
     def new(self, name: str, node: Node, framework: Framework, device: Any = None) -> Later:
         """Plan to read a tensor into a new array. Tied tensors become one."""
@@ -90,37 +141,60 @@ class Tensors:
     def settle(self) -> None:
         """Check every pair, now that all the names of each array are known."""
         for slot in self._slots.values():
-            if not slot.found:
-                self._findings.missing += slot.absent
+            names = [*slot.found, *slot.elsewhere]
+            if not names:
+                if not slot.excluded:
+                    self._findings.missing += slot.absent
+                    self._findings.missing_tensors += slot.absent
                 continue
             self._findings.restored += slot.absent
+            if slot.excluded:
+                self._findings.conflicts.append(
+                    f"{quoted(names[0])} and {quoted(slot.excluded[0])} are one tensor here, but "
+                    "only the second is excluded."
+                )
             if slot.new is None:
                 self._findings.restored += slot.found
                 try:
                     self._plan(slot)
                 except MismatchError as error:
-                    self._findings.problems.append(f"{quoted(next(iter(slot.found)))}: {error}")
+                    self._findings.problems.append(f"{quoted(names[0])}: {error}")
         require_readable([named for named, _, _ in self._fills])
         for wanted in self._new.values():
             require_readable(list(wanted.values()))
 
     def _plan(self, slot: _Slot) -> None:
+        given = {name: tensor for name, tensor in slot.elsewhere.items() if tensor is not None}
+        if not slot.found:
+            self._compare({name: node_of(tensor) for name, tensor in given.items()})
+            return
         array, framework, held = slot.array, slot.framework, None
         if torch_distributed.is_distributed(array):
             array, held = torch_distributed.local_part(array)
-        _require_storage(array, framework)
+            self._is_sharded = True
+        framework.require_fillable(array)
         shape, dtype = framework.describe(array)
         whole = shape if held is None else tuple(slot.array.shape)
-        (name, first), *others = slot.found.items()
-        node = self._fitted(name, node_of(first), whole, dtype)
+        (name, first), *others = (slot.found | given).items()
+        nodes = {name: self._fitted(name, node_of(first), whole, dtype)}
         for other, tensor in others:
-            if not _alike(node_of(first), node_of(tensor)):
+            if (node := node_of(tensor)).identity() != node_of(first).identity():
+                nodes[other] = cast(node, dtype) if _castable(other, node, dtype) else node
+        if 0 in shape:
+            return
+        if held:  # each rank reads, and compares, only its own part
+            nodes = {n: _part(node, held) if node.shape == whole else node for n, node in nodes.items()}
+        self._compare(nodes)
+        self._fills.append(((name, nodes[name]), array, framework))
+
+    def _compare(self, nodes: dict[str, Node]) -> None:
+        """Tensors that are one here must be equal in the checkpoint."""
+        for name, other in itertools.product(list(nodes)[:1], list(nodes)[1:]):
+            if not same_values(name, nodes[name], nodes[other]):
                 self._findings.conflicts.append(
                     f"{quoted(name)} and {quoted(other)} are one tensor here, but differ in the "
                     "checkpoint."
                 )
-        if 0 not in shape:
-            self._fills.append(((name, _part(node, held) if held else node), array, framework))
 
     def _fitted(self, name: str, node: Node, shape: tuple[int, ...], dtype: DType) -> Node:
         if {node.shape, shape} == {(), (1,)}:  # frameworks have changed their minds on counters
@@ -133,6 +207,8 @@ class Tensors:
                     f"its dtype is {dtype.name} here, but {node.dtype.name} in the checkpoint."
                 )
             self._findings.cast[name] = node.dtype.name
+            if _rounds(node.dtype, dtype):
+                self._findings.rounded.append(name)
         return cast(node, dtype)
 
     def read(self) -> None:
@@ -143,22 +219,14 @@ class Tensors:
         if self._fills:
             self.changed = True
             tensors, targets, frameworks = zip(*self._fills, strict=True)
-            fill(tensors, targets, frameworks)
-
-
-def is_writable(array: Any, framework: Framework) -> bool:
-    if framework.name == "numpy":
-        return bool(array.flags.writeable) and not repeats(array)
-    if framework.name == "torch":
-        return not (framework.encoding(array) or "").startswith("sparse")
-    return framework.mutable
+            fill(tensors, targets, frameworks, thorough=not self._is_sharded)
 
 
 def identity_of(array: Any, framework: Framework) -> Hashable:
     """Equal for live arrays that are one, even if they cannot be stored or filled."""
     local = array.detach().to_local() if torch_distributed.is_distributed(array) else array
     try:
-        _require_storage(local, framework)
+        framework.require_fillable(local)
         shape, _ = framework.describe(local)
     except MismatchError:  # reported later, with its name
         return id(array)
@@ -166,24 +234,15 @@ def identity_of(array: Any, framework: Framework) -> Hashable:
     return id(array) if 0 in shape else (framework.name, framework.identity(local))
 
 
-def _require_storage(array: Any, framework: Framework) -> None:
-    if framework.name != "torch":
-        if encoding := framework.encoding(array):
-            raise MismatchError(f"it is {encoding}, and cannot be filled. Make it dense.")
-        return
-    if hasattr(array, "materialize"):
-        raise MismatchError("it is not initialised yet. Run the model once first.")
-    if array.is_meta:
-        raise MismatchError("it is on the meta device. Call to_empty(device=...) on it first.")
-    if array.is_quantized:
-        raise MismatchError("it is quantized. Restore the model first, and quantize it after.")
-    if any(size > 1 and not step for size, step in zip(array.shape, array.stride(), strict=True)):
-        raise MismatchError("it is broadcast, and cannot be filled. Make it contiguous.")
+def _require_same_algorithm(saved: str | None, here: str | None) -> None:
+    if saved and here and saved != here and saved.startswith(RANDOM_KEY):
+        ours, theirs = here.removeprefix(RANDOM_KEY), saved.removeprefix(RANDOM_KEY)
+        raise MismatchError(f"it is a {ours} key here, but a {quoted(theirs)} key in the checkpoint.")
 
 
-def _sparse(dense: Any, like: Any) -> Any:
-    blocks = like.values().shape[1:3] if "sparse_bs" in str(like.layout) else None
-    return dense.to_sparse(layout=like.layout, blocksize=blocks, dense_dim=like.dense_dim())
+def _rounds(old: DType, new: DType) -> bool:
+    """Neither of float16 and bfloat16 holds all the values of the other."""
+    return old.kind == new.kind and old.kind in "fc" and old is not new and old.itemsize >= new.itemsize
 
 
 def _castable(name: str, node: Node, dtype: DType) -> bool:
@@ -193,30 +252,16 @@ def _castable(name: str, node: Node, dtype: DType) -> bool:
         return True
     if not (old.kind in "biu" and dtype.kind in "biu" and old.builtin and dtype.builtin):
         return False
-    if np.can_cast(old.numpy, dtype.numpy):
-        return True
+    return bool(np.can_cast(old.numpy, dtype.numpy)) or _survives(name, node, dtype)
+
+
+def _survives(name: str, node: Node, dtype: DType) -> bool:
     if node.nbytes > _SMALL:
         return False
-    (values,) = read_all([(name, node)])
-    return bool((values.astype(dtype.numpy) == values).all())
-
-
-def _alike(first: Node, second: Node) -> bool:
-    """Whether two saved tensors are one, or copies as far as samples from end to end can tell.
-
-    Weights that were trained apart differ everywhere, and a full comparison would read both.
-    """
-    if first.identity() == second.identity():
-        return True
-    if first.shape != second.shape:
-        return False
-    count, samples = prod(first.shape), []
-    starts = {max(0, count - _SAMPLE) * n // (_SAMPLES - 1) for n in range(_SAMPLES)}
-    for node in (first, cast(second, first.dtype)):
-        flat = Tensor(views.reshape(node, (count,)))
-        parts = read_all([(None, node_of(flat[start : start + _SAMPLE])) for start in starts])
-        samples.append([part.tobytes() for part in parts])
-    return samples[0] == samples[1]
+    values = read_all([(name, node)])[0].view(node.dtype.numpy)
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = values.astype(dtype.numpy)
+        return bool(((converted == values) & (converted.astype(values.dtype) == values)).all())
 
 
 def _part(node: Node, held: Sequence[torch_distributed.Spans]) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import enum
 from collections import deque
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from loadstone._frameworks import framework_of
 from loadstone._numpy import np
 from loadstone._tensors.tensor import Tensor
-from loadstone._training.restoring.tensors import is_writable
 from loadstone._trees import live
+from loadstone._trees.values import enum_member, fields_of, is_path
 
 REFILLABLE = (dict, list, set, deque, bytearray)
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
 
 
 def can_grow(node: Any, path: str | None, saved: Any) -> bool:
@@ -28,7 +30,7 @@ def can_grow(node: Any, path: str | None, saved: Any) -> bool:
 def stays(node: Any) -> bool:
     """Whether restoring changes this object, instead of making another."""
     if framework := framework_of(node):
-        return is_writable(node, framework)
+        return framework.keeps_place(node)
     if isinstance(node, tuple):
         return all(map(stays, node))
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
@@ -37,17 +39,53 @@ def stays(node: Any) -> bool:
 
 
 def retyped(old: Any, new: Any) -> Any:
-    """Special containers are stored as plain ones, and get their class from what they replace."""
+    """Enums and special containers are stored as plain values, and get back the old one's class.
+
+    Neither argument is changed. Raises ValueError if an enum has no such member.
+    """
+    if isinstance(old, enum.Enum):
+        return new if new is None else enum_member(type(old), new)
+    if is_path(old) and (is_path(new) or type(new) is str):
+        return type(old)(new)
     if isinstance(old, dict) and isinstance(new, dict):
-        for key in new.keys() & old.keys():
-            new[key] = retyped(old[key], new[key])
-        return refill(copy.copy(old), new) if type(new) is dict and type(old) is not dict else new
-    if isinstance(old, np.ndarray) and type(new) is list:  # of strings or objects
+        return _retyped_dict(old, new)
+    if isinstance(old, np.ndarray) and old.dtype.kind in "USTO" and type(new) is list:
         return np.array(new, object if old.dtype.kind == "O" else None)
-    if isinstance(old, list | tuple) and type(new) in (list, tuple) and len(old) == len(new):
-        values = map(retyped, old, new)
-        return list(values) if type(new) is list else getattr(old, "_make", tuple)(values)
+    if isinstance(old, tuple) and hasattr(old, "_fields"):
+        named = new._asdict() if fields_of(new) else new
+        if isinstance(named, dict) and named.keys() == set(fields_of(old)):
+            new = tuple(named[field] for field in fields_of(old))
+    if isinstance(old, _COLLECTIONS) and isinstance(new, _COLLECTIONS) and not fields_of(new):
+        return _retyped_collection(old, new)
     return new
+
+
+def _retyped_dict(old: dict[Any, Any], new: dict[Any, Any]) -> Any:
+    kinds = {type(key) for key in old if isinstance(key, enum.Enum)}
+    members = {str(member): member for kind in kinds for member in kind}  # keys are stored as text
+    keeps_class = type(new) is dict and type(old) is not dict
+    result = copy.copy(old if keeps_class else new)
+    result.clear()
+    for stored, value in new.items():
+        key = members.get(stored, stored)
+        result[key] = retyped(old[key], value) if key in old else value
+    return result
+
+
+def _retyped_collection(old: Any, new: Any) -> Any:
+    if len(old) == len(new) and not isinstance(old, set | frozenset):
+        values = list(map(retyped, old, new))
+    else:  # it has grown or shrunk, so only a class that all its items share says anything
+        first = next(iter(old), None)
+        is_special = isinstance(first, enum.Enum) or fields_of(first)
+        if not is_special or any(type(item) is not type(first) for item in old):
+            return new
+        values = [retyped(first, item) for item in new]
+    if isinstance(new, deque):
+        return deque(values, new.maxlen)
+    if type(new) is tuple and len(old) == len(new):
+        return getattr(old, "_make", tuple)(values)
+    return type(new)(values)
 
 
 def refill(container: Any, content: Any) -> Any:

@@ -2,68 +2,116 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import enum
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from loadstone._frameworks import Framework, framework_of, get_framework
+from loadstone._frameworks import RANDOM_KEY, Framework, framework_of, get_framework
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
-from loadstone._training.restoring import optimizers
-from loadstone._training.restoring.findings import Findings, Later, constant, once, then
+from loadstone._training.restoring import containers, owners
+from loadstone._training.restoring.comparing import same_at
+from loadstone._training.restoring.exclusions import Exclusions
+from loadstone._training.restoring.findings import Findings, Later, Place, constant, once, then
 from loadstone._training.restoring.saved import ABSENT, Saved
 from loadstone._training.restoring.tensors import Tensors
 from loadstone._training.restoring.values import REFILLABLE, can_grow, refill, retyped, stays
-from loadstone._trees import live
-from loadstone._trees.naming import LONE_TENSOR, LONE_VALUE, SCALARS, children, join, unique
+from loadstone._trees import configs, live
+from loadstone._trees.naming import LONE_TENSOR, LONE_VALUE, SCALARS, join, unique
 from loadstone._trees.plain import is_plain_array
 from loadstone._trees.rebuild import rebuild
 
 
-class Place(enum.Enum):
-    GIVEN = enum.auto()
-    """In the caller's own containers, all of which is state."""
-    ATTRIBUTE = enum.auto()
-    """In an object, whose plain values are often settings that a file of weights lacks."""
-    STATE = enum.auto()
-    """In what `state_dict()` gave, which may be the object's own containers: they stay as is."""
-
-
 class Walk:
-    def __init__(self, saved: Saved) -> None:
-        self.saved, self.findings = saved, Findings()
+    def __init__(self, saved: Saved, exclusions: Exclusions) -> None:
+        self.saved, self.exclusions, self.findings = saved, exclusions, Findings()
         self.tensors = Tensors(self.findings)
+        self.frameworks: dict[Framework, None] = {}
+        self.parameter_names: dict[int, str] = {}
+        self.reordered: set[int] = set()
+        """The optimizers whose parameters are in another order than they were saved in."""
+        self.objects: list[Any] = []
+        """Everything that the restore may change."""
         self._names: dict[str, None] = {}
         self._repeats: dict[str, int] = {}
         self._above: set[int] = set()
-        self._owners: dict[int, Any] = {}
-        self._values: dict[int, tuple[Any, Later]] = {}
+        self._first_paths: dict[int, str | None] = {}
+        self._refills: dict[int, Later] = {}
         self._value_paths: set[str | None] = set()
-        self.frameworks: dict[Framework, None] = {}
-        self._adopted: list[tuple[str, Tensor, dict[int, Later]]] = []
+        self._adopted: list[tuple[str, Tensor, Framework | None, dict[int, Later]]] = []
+        self._postponed: list[Later] = []
+        self._framework: Framework | None = None
+        self._keeps_precision = False
 
     def plan(self, root: Any) -> Later:
         if root is None or not stays(root):
             self.problem(None, f"this {type(root).__name__} cannot be filled. Pass it in a dict.")
         result = self.visit(root, None, Place.GIVEN)
+        for plan in self._postponed:
+            plan()
         # Only now is it known which framework the tensors that have no place yet belong to.
         first = next((each for each in self.frameworks if each.name != "numpy"), None)
         if first is None and self.saved.format.startswith("torch") and sys.modules.get("torch"):
             first = get_framework("torch")
-        for name, tensor, made in self._adopted:
-            framework = get_framework("numpy") if tensor._stays_numpy or not first else first
-            made[id(node_of(tensor))] = self.tensors.new(name, node_of(tensor), framework)
+        for name, tensor, own, made in self._adopted:
+            framework = None if tensor._stays_numpy else own or first
+            if (tensor.encoding or "").startswith(RANDOM_KEY) and sys.modules.get("jax"):
+                framework = get_framework("jax")
+            made[id(node_of(tensor))] = self.tensors.decoded(
+                name, tensor, framework or get_framework("numpy")
+            )
         self.tensors.settle()
+        for name in filter(self.exclusions.covers, self.saved.under(None)):
+            self.saved.use(name)
         return result
+
+    def last(self, plan: Callable[[], Later]) -> Later:
+        """Plan this after all the rest."""
+        self._postponed.append(planned := once(plan))
+        return lambda: planned()()
+
+    @contextlib.contextmanager
+    def inside(self, framework: Framework) -> Iterator[None]:
+        """In an object of a framework, tensors that have no place yet are that framework's."""
+        self.frameworks[framework] = None
+        outer, self._framework = self._framework, framework
+        yield
+        self._framework = outer
+
+    @contextlib.contextmanager
+    def keeping_precision(self, keeps: bool) -> Iterator[None]:
+        """Optax starts its moments in the parameters' dtype, and its updates can widen them."""
+        outer, self._keeps_precision = self._keeps_precision, self._keeps_precision or keeps
+        yield
+        self._keeps_precision = outer
 
     def problem(self, path: str | None, what: str) -> None:
         self.findings.problems.append(f"{quoted(path) if path else 'the state'}: {what}")
 
+    def leaves_out(self, path: str | None) -> bool:
+        """Whether the path is excluded, which is then noted."""
+        if path is None or not self.exclusions.covers(path):
+            return False
+        self.saved.use_all(path)
+        self.findings.excluded.append(path)
+        return True
+
+    def needs_copy(self, node: Any, path: str | None, place: Place) -> bool:
+        """Whether a container must stay as it is: it is an object's own, or another place's."""
+        return place is Place.STATE or self._differs_from_first(node, path)
+
+    def _differs_from_first(self, node: Any, path: str | None) -> bool:
+        if not self.saved.holds(path) or self.exclusions.covers(path):
+            return False
+        first = self._first_paths.setdefault(id(node), path)
+        return first != path and not same_at(self.saved, first, path)
+
     def visit(self, node: Any, path: str | None, place: Place) -> Later:
         if type(node) in SCALARS:
             return self._value(node, path, place)
+        self.objects.append(node)  # which also keeps its id taken
         framework = framework_of(node)
         if framework and not is_plain_array(node):
             return self.tensor(node, framework, LONE_TENSOR if path is None else path)
@@ -76,44 +124,102 @@ class Walk:
             self._above.remove(id(node))
 
     def tensor(self, array: Any, framework: Framework, path: str) -> Later:
+        self.frameworks[framework] = None
+        if parts := framework.parts(array):
+            return self._wrapper(array, parts, framework, path)
         name = unique(path, self._repeats, self._names)
-        self._names[name] = self.frameworks[framework] = None
+        self._names[name] = None
+        if self.leaves_out(name):
+            self.tensors.exclude(array, framework, name)
+            return constant(array)
         saved = self.saved.tensors.get(name)
         if saved is not None:
             self.saved.use(name)
-        return self.tensors.into(array, framework, name, saved)
+        return self.tensors.into(array, framework, name, saved, self._keeps_precision)
+
+    def _wrapper(self, array: Any, parts: dict[str, Any], framework: Framework, path: str) -> Later:
+        """A tensor subclass is filled through its parts, or encodes plain values in its own way."""
+        whole = self.saved.tensors.get(path)
+        if whole is None or self.exclusions.covers(path):
+            inner = [self.tensor(part, framework, join(path, name)) for name, part in parts.items()]
+
+            def finish() -> None:
+                for (name, old), part in zip(parts.items(), inner, strict=True):
+                    if (new := part()) is not old:
+                        containers.set_attribute(array, name, new)
+
+            return then(array, finish)
+        self.saved.use(path)
+        if whole.shape != tuple(array.shape):
+            self.problem(
+                path, f"its shape is {tuple(array.shape)} here, but {whole.shape} in the checkpoint."
+            )
+        values = self.tensors.decoded(path, whole, framework)
+        return then(array, lambda: framework.fill_wrapper(array, values()))
 
     def _compound(self, node: Any, path: str | None, place: Place) -> Later:
+        if configs.is_config(node):
+            return self._config(node, path, place)
         generator = live.generator_of(node)
         if generator or live.has_state_dict(node):
-            if id(node) in self._owners:  # restored by its first path
-                self.saved.use_all(path)
+            if self._is_planned(node, path):
                 return constant(node)
-            self._owners[id(node)] = node
             if generator:
-                return self._generator(node, generator, path, place)
-            return self._owner(node, path)
-        if path is not None and live.is_plain(node):
+                return owners.generator(self, node, generator, path, place)
+            return owners.stateful(self, node, path)
+        if path is not None and live.is_plain(node) and not self._is_partly_excluded(node, path):
             return self._value(node, path, place)
         if isinstance(node, Mapping):
-            return self._mapping(node, path, place)
+            return containers.mapping(self, node, path, place)
         if isinstance(node, live.SEQUENCES):
-            return self._sequence(node, path, place)
+            return containers.sequence(self, node, path, place)
         if isinstance(node, Tensor):
             self.problem(path, "a lazy Tensor cannot be filled. Pass the live one.")
             return constant(node)
         if not isinstance(node, (*live.NEVER_SEARCHED, enum.Enum)) and live.attributes_of(node):
             if path is None or live.is_kept(node) or self.saved.under(path):
-                return self._object(node, path)
+                return containers.instance(self, node, path)
         if path is None:
             self.problem(path, f"this {type(node).__name__} has no state to fill.")
         elif place is Place.GIVEN and not callable(node):
             return self._value(node, path, place)
         return constant(node)
 
+    def _is_planned(self, node: Any, path: str | None) -> bool:
+        """An object with its own state is restored by its first path. It cannot be split in two."""
+        if id(node) not in self._first_paths:
+            if not self.exclusions.covers(path):
+                self._first_paths[id(node)] = path
+            return False
+        if self._differs_from_first(node, path):
+            first = self._first_paths[id(node)] or "the state"
+            self.findings.conflicts.append(
+                f"{quoted(first)} and {quoted(path or '')} are one {type(node).__name__} here, but "
+                "differ in the checkpoint."
+            )
+        self.saved.use_all(path)
+        return True
+
+    def _is_partly_excluded(self, node: Any, path: str) -> bool:
+        if not self.exclusions.globs or not isinstance(node, (dict, *live.SEQUENCES)):
+            return False
+        covers = self.exclusions.covers
+        return not covers(path) and any(map(covers, self.saved.under(path)))
+
+    def _config(self, node: Any, path: str | None, place: Place) -> Later:
+        current = configs.values_of(node)
+        values = self.visit(current, path, place)
+        return then(node, lambda: configs.update(node, values()))
+
     def _value(self, node: Any, path: str | None, place: Place) -> Later:
         """A plain value gives way to what was saved in its place, which may have grown tensors."""
+        if self.leaves_out(path):
+            return constant(node)
         saved = self.saved.at(path)
+        if isinstance(node, tuple) and not node and hasattr(node, "_fields"):
+            if saved is ABSENT or saved is None:  # as flat files and Orbax have Optax's EmptyState
+                self.saved.use_all(path)
+                return constant(node)
         if saved is ABSENT or (self.saved.has_tensors(path) and not can_grow(node, path, saved)):
             key = (path or LONE_VALUE).rpartition(".")[2]
             # Private entries of a state dict come and go with versions of the framework.
@@ -124,25 +230,33 @@ class Walk:
         if path in self._value_paths:
             self.problem(path, "two values have this name. Change one of their keys.")
         self._value_paths.add(path)
-        is_refilled = place is not Place.STATE and isinstance(node, REFILLABLE)
-        if is_refilled and id(node) in self._values:
+        if not isinstance(node, REFILLABLE) or self.needs_copy(node, path, place):
+            return self.anew(node, saved, path)
+        if id(node) in self._refills:
             self.saved.use_all(path)
-            return self._values[id(node)][1]
-        new = self.adopt(saved, path)
-        if not is_refilled:
-            return lambda: retyped(node, new())
-        self._values[id(node)] = node, once(lambda: refill(node, retyped(node, new())))
-        return self._values[id(node)][1]
+        else:
+            new = self.anew(node, saved, path)
+            self._refills[id(node)] = once(lambda: refill(node, new()))
+        return self._refills[id(node)]
 
-    def adopt(self, saved: Any, path: str | None) -> Later:
+    def anew(self, old: Any, saved: Any, path: str | None) -> Later:
+        """What was saved, with the classes of what it replaces."""
+        try:
+            retyped(old, saved)  # only to learn whether it can be
+        except ValueError as error:
+            self.problem(path, f"{error}.")
+        new = self.adopt(saved, path, framework_of(old))
+        return lambda: retyped(old, new())
+
+    def adopt(self, saved: Any, path: str | None, framework: Framework | None = None) -> Later:
         """A copy of a saved value, with new arrays for its tensors."""
         self.saved.use_all(path)
         made: dict[int, Later] = {}
         if not self.saved.has_tensors(path):
             self.findings.restored.append(path or LONE_VALUE)
         for name in [path or LONE_TENSOR, *self.saved.under(path)]:
-            if name in self.saved.tensors:
-                self._adopted.append((name, self.saved.tensors[name], made))
+            if tensor := self.saved.tensors.get(name):
+                self._adopted.append((name, tensor, framework or self._framework, made))
         if type(saved) in SCALARS:
             return constant(saved)
 
@@ -155,120 +269,5 @@ class Walk:
 
         return lambda: rebuild(saved, array, revive)
 
-    def _mapping(self, node: Mapping[Any, Any], path: str | None, place: Place) -> Later:
-        parts = {key: self.visit(value, join(path, key), place) for key, value in node.items()}
-
-        def finish() -> Any:
-            values = {key: part() for key, part in parts.items()}
-            changed = {key: value for key, value in values.items() if value is not node[key]}
-            if place is Place.STATE:
-                target = copy.copy(node) if isinstance(node, dict) else dict(node)
-            elif isinstance(node, MutableMapping):
-                target = node  # type: ignore[assignment]
-            else:
-                return type(node)(values) if changed else node  # type: ignore[call-arg]
-            for key, value in changed.items():
-                target[key] = value
-            return target
-
-        return finish
-
-    def _sequence(self, node: Any, path: str | None, place: Place) -> Later:
-        parts = [self.visit(value, join(path, index), place) for index, value in enumerate(node)]
-
-        def finish() -> Any:
-            values = [part() for part in parts]
-            if not isinstance(node, tuple):
-                return refill(copy.copy(node) if place is Place.STATE else node, values)
-            if all(new is old for new, old in zip(values, node, strict=True)):
-                return node
-            return getattr(node, "_make", type(node))(values)
-
-        return finish
-
-    def _object(self, node: Any, path: str | None) -> Later:
-        attributes = live.attributes_of(node)
-        if type(attributes.get("device")) in (str, tuple):  # where it runs now is not its state
-            del attributes["device"]
-            self.saved.use_all(join(path, "device"))
-        parts = {k: self.visit(v, join(path, k), Place.ATTRIBUTE) for k, v in attributes.items()}
-
-        def finish() -> Any:
-            for name, part in parts.items():
-                if (value := part()) is not attributes[name]:
-                    if name in getattr(node, "__dict__", ()):
-                        vars(node)[name] = value
-                    else:
-                        object.__setattr__(node, name, value)  # a slot, perhaps a frozen one
-            return node
-
-        return finish
-
-    def _generator(
-        self, node: Any, generator: live.Generator, path: str | None, place: Place
-    ) -> Later:
-        if path is None and LONE_TENSOR in self.saved.tensors:
-            path = LONE_TENSOR
-        saved = self.saved.at(path)
-        if saved is ABSENT:
-            if place is not Place.ATTRIBUTE:
-                self.findings.missing.append(path or LONE_VALUE)
-            return constant(node)
-        self.saved.use_all(path)
-        self.findings.restored.append(path or LONE_VALUE)
-        state = rebuild(saved, Tensor.read)
-        try:
-            generator.rehearse(state)
-        except (TypeError, ValueError, LookupError, RuntimeError, OverflowError) as error:
-            self.problem(path, f"the saved state does not fit this generator ({error}).")
-        return then(node, lambda: generator.set(state))
-
-    def _owner(self, node: Any, path: str | None) -> Later:
-        """An object with `state_dict()`. It gets back what it gave, filled."""
-        load = getattr(node, "load_state_dict", None) or getattr(node, "set_state_dict", None)
-        template = node.state_dict()
-        if path is not None and not self.saved.has_tensors(path):
-            self.saved.use(path)  # an empty state is a leaf
-        if special := optimizers.plan(self, node, template, path):
-            return then(node, special)
-        is_model = _is_model(node) and isinstance(template, Mapping)
-        state = (
-            self._mapping(template, path, Place.STATE) if is_model else self.state(template, path)
-        )
-        parts = children(template) or [(None, template)]
-        if load is None and not all(framework_of(part) and stays(part) for _, part in parts):
-            self.problem(path, f"give {type(node).__name__} a load_state_dict() method.")
-        # A Paddle layer gives its very parameters, and would copy each onto itself.
-        if load is None or live.is_instance(node, "paddle.nn", "Layer"):
-            return constant(node)
-        return then(node, lambda: load(state()))
-
     def state(self, template: Any, path: str | None) -> Later:
-        """A state dict that may have gained entries since the object was new."""
-        if not isinstance(template, Mapping):
-            return self.visit(template, path, Place.STATE)
-        known = self._mapping(template, path, Place.STATE)
-        keys = {name for key in map(str, template) for name in (key, key.partition(".")[0])}
-        has_tensors = not live.is_plain(template)
-        gained = {
-            key: self.adopt(value, join(path, key))
-            for key, value in children(self.saved.at(path)) or ()
-            if str(key) not in keys
-            if not (has_tensors and self.saved.has_tensors(join(path, key)))
-            # At the top lies all the rest of the checkpoint.
-            if path is not None or not self.saved.has_tensors(str(key)) or not template
-        }
-
-        def finish() -> Any:
-            state = known()
-            for key, part in gained.items():
-                state[key] = part()
-            return state
-
-        return finish
-
-
-def _is_model(node: Any) -> bool:
-    return live.is_instance(node, "torch.nn", "Module") or live.is_instance(
-        node, "paddle.nn", "Layer"
-    )
+        return owners.state(self, template, path)
