@@ -18,6 +18,12 @@ def quoted(name: str, width: int = 200) -> str:
     return f"'{name}'" if len(name) <= width else f"'{name[:width]}...'"
 
 
+def shortened(text: str, width: int) -> str:
+    """Cut in the middle, as both ends of a path or a name tell the most."""
+    half = (width - 3) // 2
+    return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"
+
+
 def some(names: Collection[str], most: int = 8) -> str:
     """The first few names, and how many are left."""
     shown = ", ".join(map(quoted, itertools.islice(names, most)))

@@ -13,12 +13,13 @@ from loadstone._loading.open import open
 from loadstone._models.checkpoint import model_of
 from loadstone._models.opening import SourceLike
 from loadstone._progress import progress_bar
+from loadstone._reports import Report
 from loadstone._storage.base import Source
 from loadstone._tensors.tensor import node_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class VerifyReport:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class VerifyReport(Report):
     """What `verify` could vouch for. Damage raises instead."""
 
     format: str

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Collection, ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Self
 
 from loadstone._errors import MissingNameError
 from loadstone._models.model import Model
 from loadstone._models.subtrees import subtree
-from loadstone._tensors.tensor import Tensor
-from loadstone._text import counted, quoted, suggestion
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._text import counted, human_bytes, quoted, shortened, suggestion
 from loadstone._trees.contents import HasTree
 from loadstone._trees.ties import tied_names
+
+_LONGEST_LABEL = 120
 
 
 class Checkpoint(Mapping[str, Tensor], HasTree):
@@ -93,7 +95,25 @@ class Checkpoint(Mapping[str, Tensor], HasTree):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self._model.label!r}: {self.format}, {counted(len(self), 'tensor')}>"
+        label = self._model.label and shortened(self._model.label, _LONGEST_LABEL)
+        return f"<Checkpoint {label!r}: {self.format}, {counted(len(self), 'tensor')}>"
+
+    def _repr_html_(self) -> str:
+        from loadstone._folding import branches_of, render
+
+        note = f"{self.format}, {_total(self.values())}"
+        branches = branches_of(self._tensors, _describe, _total)
+        return render(self._model.label or "Checkpoint", note, branches)
+
+
+def _describe(tensor: Tensor) -> str:
+    encoding = f" {tensor.encoding}" if tensor.encoding else ""
+    return f"{dtype_of(tensor).name} {list(tensor.shape)}{encoding}, {human_bytes(tensor.nbytes)}"
+
+
+def _total(tensors: Collection[Tensor]) -> str:
+    sizes = {node_of(tensor).identity(): tensor.nbytes for tensor in tensors}  # ties count once
+    return f"{counted(len(tensors), 'tensor')}, {human_bytes(sum(sizes.values()))}"
 
 
 def model_of(checkpoint: Checkpoint) -> Model:

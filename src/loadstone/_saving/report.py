@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from loadstone._reports import Report
 
-@dataclass(frozen=True, kw_only=True)
-class WriteReport:
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class WriteReport(Report):
     """What `save` or `convert` wrote, or would write in a dry run."""
 
     target: str
