@@ -13,17 +13,20 @@ import loadstone
 from loadstone._cli import output, values
 from loadstone._cli import stats as stats_command
 from loadstone._engine import sweep as engine
-from loadstone._inspecting.stats import BINS, stats
+from loadstone._inspecting.stats.report import BINS
 
 
 def one(array):
-    return stats(loadstone.open({"w": array}))["w"]
+    return loadstone.stats({"w": array}).tensors["w"]
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES)
 def test_stats_of_random_bits_match_exact_arithmetic(any_pieces, dtype):
     tensor = random_tensor(random.Random(1), (20, 15), dtype)
-    found, array = stats(loadstone.open(torch_bytes({"w": tensor})))["w"], to_numpy(tensor).ravel()
+    found, array = (
+        loadstone.stats(torch_bytes({"w": tensor})).tensors["w"],
+        to_numpy(tensor).ravel(),
+    )
     with np.errstate(all="ignore"):
         if tensor.is_complex():
             array = np.where(np.isnan(array), np.nan, abs(array.astype(complex)))

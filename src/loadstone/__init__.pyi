@@ -6,9 +6,13 @@ from ._errors import LimitError as LimitError
 from ._errors import LoadstoneError as LoadstoneError
 from ._errors import MismatchError as MismatchError
 from ._errors import SourceError as SourceError
-from ._inspecting.diff import DiffReport as DiffReport
-from ._inspecting.diff import TensorDiff as TensorDiff
 from ._inspecting.diff import diff as diff
+from ._inspecting.diff.report import DiffReport as DiffReport
+from ._inspecting.diff.report import GroupDiff as GroupDiff
+from ._inspecting.diff.report import TensorDiff as TensorDiff
+from ._inspecting.stats import stats as stats
+from ._inspecting.stats.report import StatsReport as StatsReport
+from ._inspecting.stats.report import TensorStats as TensorStats
 from ._limits import Limits as Limits
 from ._loading.fetch import fetch as fetch
 from ._loading.load import load as load

@@ -19,7 +19,8 @@ from loadstone._cli.output import (
     table,
 )
 from loadstone._errors import MissingNameError
-from loadstone._inspecting.diff import DiffReport, TensorDiff, diff
+from loadstone._inspecting.diff import diff
+from loadstone._inspecting.diff.report import DiffReport, TensorDiff
 from loadstone._storage.locate import label_of
 from loadstone._text import counted, quoted
 

@@ -20,11 +20,9 @@ from loadstone._cli.output import (
     share_text,
     terminal_width,
 )
-from loadstone._errors import MissingNameError
-from loadstone._inspecting.stats import TensorStats, stats
-from loadstone._models.checkpoint import model_of
+from loadstone._inspecting.stats import stats
+from loadstone._inspecting.stats.report import TensorStats
 from loadstone._text import counted, quoted, some
-from loadstone._transforms.select import matcher, require_matches
 
 _HEADS = ("tensor", "dtype", "shape", "min", "max", "mean", "std", "zeros", "NaN", "Inf")
 _ALARM: dict[str, Any] = {"fg": "red", "bold": True}
@@ -43,16 +41,7 @@ def command(
 ) -> None:
     """Summarise the values of each tensor, or of those whose names match a GLOB."""
     with loadstone.open(source, limits=limits) as whole:
-        checkpoint = whole.subtree(select or "")
-        require_matches(model_of(checkpoint), list(globs))
-        matches = matcher(list(globs) or ["*"])
-        tensors = {name: tensor for name, tensor in checkpoint.items() if matches(name)}
-        if globs and not tensors:
-            raise MissingNameError(
-                model_of(checkpoint).label,
-                f"only plain values match {some(globs)}. `loadstone show` prints those.",
-            )
-        found = stats(tensors, progress=True)
+        found = stats(whole.subtree(select or ""), globs, progress=True).tensors
     if as_json:
         print_json({"tensors": found})
     else:

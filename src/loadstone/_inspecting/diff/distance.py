@@ -24,6 +24,7 @@ class Distance:
     ab: Fraction = Fraction()
     aa: Fraction = Fraction()
     bb: Fraction = Fraction()
+    squared_error: Fraction = Fraction()
 
     def add(self, other: Distance) -> None:
         self.changed += other.changed
@@ -31,6 +32,7 @@ class Distance:
         self.max_abs = max(self.max_abs, other.max_abs)
         self.max_rel = max(self.max_rel, other.max_rel)
         self.ab, self.aa, self.bb = self.ab + other.ab, self.aa + other.aa, self.bb + other.bb
+        self.squared_error += other.squared_error
 
     def cosine(self) -> float | None:
         if not self.changed:
@@ -62,6 +64,14 @@ def measure(first: Array, second: Array, rtol: float, atol: float) -> Distance:
     x, y = scaled(_parts(a), p), scaled(_parts(b), q)
     found.ab = exact(dot(x, y), p + q)
     found.aa, found.bb = exact(dot(x, x), 2 * p), exact(dot(y, y), 2 * q)
+    if found.changed:
+        shift = 2 if max(peaks) > _HUGE else 0
+        gap = scaled(_parts(a), shift) - scaled(_parts(b), shift)
+        if rest is not None:
+            gap[:: len(gap) // len(rest)] += scaled(rest, shift)
+        power = exponent(_peak(gap))
+        gap = scaled(gap, power)
+        found.squared_error = exact(dot(gap, gap), 2 * (power + shift))
     return found
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from loadstone._engine.boxes import Box, Shape, shape_of
+from loadstone._engine.boxes import Box, Shape
 from loadstone._engine.computed import Computed
 from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
@@ -16,8 +16,9 @@ from loadstone._engine.stored import Stored
 from loadstone._engine.sweep import sweep
 from loadstone._engine.views import transpose
 from loadstone._errors import UsageError
-from loadstone._inspecting.distance import Distance, measure
-from loadstone._inspecting.numbers import steps
+from loadstone._inspecting.diff.distance import Distance, measure
+from loadstone._inspecting.diff.report import DiffReport, TensorDiff, relative
+from loadstone._inspecting.numbers import square_root, steps
 from loadstone._loading.open import open
 from loadstone._models.checkpoint import model_of
 from loadstone._models.opening import SourceLike
@@ -28,39 +29,6 @@ from loadstone._tensors.tensor import Tensor, node_of
 
 if TYPE_CHECKING:
     from loadstone._transforms.recipes.recipe import RecipeLike
-
-
-@dataclass(frozen=True, kw_only=True)
-class TensorDiff:
-    """A tensor that both sides have. The numbers are None if its values were not compared."""
-
-    equal: bool
-    shape_a: tuple[int, ...]
-    shape_b: tuple[int, ...]
-    dtype_a: str
-    dtype_b: str
-    mismatched: int | None = None
-    """How many values lie outside the tolerance."""
-    max_abs: float | None = None
-    """The largest |a - b|. It is infinite if a NaN or an infinity meets anything else."""
-    max_rel: float | None = None
-    """The largest |a - b| / |b|."""
-    cosine: float | None = None
-    """The cosine similarity of the finite values; None if just one side is all zeros."""
-    unreadable: str | None = None
-    """Why one side has no values to read, as with a meta tensor."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiffReport:
-    """What `diff` found."""
-
-    equal: bool
-    """Whether both sides have the same names, and every tensor is equal."""
-    only_a: tuple[str, ...]
-    only_b: tuple[str, ...]
-    tensors: dict[str, TensorDiff]
-    """Every name that both sides have, worst first."""
 
 
 def diff(
@@ -131,6 +99,8 @@ def _compare(
         )
         if name in pair_of:
             distance = pair_of[name].distance
+            norm = square_root(distance.aa)
+            l2 = math.inf if distance.max_abs == math.inf else square_root(distance.squared_error)
             entry = replace(
                 entry,
                 equal=not distance.mismatched and (a.dtype is b.dtype or bool(rtol or atol)),
@@ -138,6 +108,10 @@ def _compare(
                 max_abs=distance.max_abs,
                 max_rel=distance.max_rel,
                 cosine=distance.cosine(),
+                norm_a=norm,
+                norm_b=square_root(distance.bb),
+                l2=l2,
+                rel_l2=relative(l2, norm),
             )
         elif a.shape == b.shape:
             entry = replace(entry, unreadable=str(a.problem() or b.problem()))
@@ -148,14 +122,12 @@ def _compare(
 class _Pair(Computed):
     """Two tensors of one shape, as one for the engine to plan and cut. It is never filled."""
 
-    __slots__ = ("distance", "name", "unlike")
+    __slots__ = ("distance", "name")
 
     def __init__(self, name: str, a: Node, b: Node) -> None:
         a, b = transpose(a, a.order()), transpose(b, a.order())  # so that a is read straight
         super().__init__(a.shape, a.dtype, a, b)
         self.name, self.distance = name, Distance()
-        self.unlike = a.dtype is not b.dtype
-        """Whether its bytes are known to differ."""
 
     def inputs(self) -> tuple[Node, ...]:
         """The plan follows the first, so that is the one whose reads cost more."""
@@ -179,13 +151,7 @@ def _read_cost(node: Node) -> int:
 
 
 def _measure(pairs: list[_Pair], rtol: float, atol: float, progress: bool) -> None:
-    """Bytes are compared first, which is as quick as reading them.
-
-    The cosine needs sums over all of a tensor, so one that turns out to differ is left for a
-    second sweep, unless it is already at hand in one piece.
-    """
     lock = threading.Lock()
-    alike = [pair for pair in pairs if not pair.unlike]
 
     def add(pair: _Pair, values: list[Array]) -> None:
         runs = (steps(part, node.dtype) for part, node in zip(values, pair.operands, strict=True))
@@ -195,27 +161,8 @@ def _measure(pairs: list[_Pair], rtol: float, atol: float, progress: bool) -> No
                 with lock:
                     pair.distance.add(distance)
 
-    def check(index: int, box: Box, reader: Reader) -> None:
-        pair = alike[index]
-        if pair.unlike:
-            return
-        values = [np.ascontiguousarray(node.take(box, reader)) for node in pair.operands]
-        if not _same_bytes(*values):
-            if shape_of(box) == pair.shape:
-                add(pair, values)
-            else:
-                pair.unlike = True
+    def visit(index: int, box: Box, reader: Reader) -> None:
+        add(pairs[index], [node.take(box, reader) for node in pairs[index].operands])
 
-    def reckon(index: int, box: Box, reader: Reader) -> None:
-        add(unlike[index], [node.take(box, reader) for node in unlike[index].operands])
-
-    with progress_bar(progress, "Comparing", sum(pair.nbytes for pair in alike)) as advance:
-        sweep([(pair.name, pair) for pair in alike], check, advance=advance, writing=True)
-    unlike = [pair for pair in pairs if pair.unlike]
-    with progress_bar(progress, "Measuring", sum(pair.nbytes for pair in unlike)) as advance:
-        sweep([(pair.name, pair) for pair in unlike], reckon, advance=advance, writing=True)
-
-
-def _same_bytes(a: Array, b: Array) -> bool:
-    word = f"u{math.gcd(a.nbytes, 8)}"
-    return bool((a.reshape(-1).view(word) == b.reshape(-1).view(word)).all())
+    with progress_bar(progress, "Comparing", sum(pair.nbytes for pair in pairs)) as advance:
+        sweep([(pair.name, pair) for pair in pairs], visit, advance=advance, writing=True)

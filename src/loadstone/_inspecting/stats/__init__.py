@@ -2,44 +2,68 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from loadstone._engine.boxes import Box, shape_of
 from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
 from loadstone._engine.sweep import sweep
+from loadstone._errors import MissingNameError
 from loadstone._inspecting.numbers import dot, doubles, exact, exponent, scaled, square_root, steps
+from loadstone._inspecting.sources import open_inspected
+from loadstone._inspecting.stats.report import BINS, StatsReport, TensorStats
 from loadstone._numpy import Array, np
 from loadstone._progress import progress_bar
 from loadstone._tensors.tensor import Tensor, node_of
+from loadstone._text import some
+from loadstone._transforms.select import Globs, as_globs, matcher, require_matches
 
-BINS = 12
 _COUNTED = 1 << 18  # values at a time: np.bincount widens each to 8 bytes
 
 
-@dataclass(frozen=True, kw_only=True)
-class TensorStats:
-    """`min` to `std` and the histogram are of the finite values; of magnitudes, if complex."""
+def stats(
+    source: Any, pattern: Globs | None = None, *, dequantize: bool = False, progress: bool = False
+) -> StatsReport:
+    """Summarise the values of each tensor, in fixed memory.
 
-    dtype: str
-    shape: tuple[int, ...]
-    min: float | None = None
-    max: float | None = None
-    mean: float | None = None
-    std: float | None = None
-    zeros: int | None = None
-    nan: int | None = None
-    inf: int | None = None
-    histogram: tuple[int, ...] = ()
-    """Counts in bins of equal width from `min` to `max`."""
-    unreadable: str | None = None
+    Args:
+        source: Anything that `open` takes, or a live model or state as `save` takes it.
+        pattern: A glob, or several. Only the tensors whose names match are read.
+        dequantize: Read each quantised group as the one weight that it stands for.
+        progress: Show a progress bar on a terminal.
+
+    Returns:
+        For each tensor its range, mean, deviation, norm and histogram, and its zeros, NaNs and
+        infinities.
+
+    Raises:
+        MismatchError: A glob matches no tensor.
+        DamagedError: A checksum does not hold.
+
+    Example:
+        >>> loadstone.stats("model/", "*.mlp.*")
+        <StatsReport: 66 tensors, 0 NaN, 0 Inf>
+    """
+    with contextlib.closing(open_inspected(source, dequantize)) as model:
+        tensors = model.tensors
+        if globs := as_globs(pattern):
+            require_matches(model, globs)
+            matches = matcher(globs)
+            tensors = {name: tensor for name, tensor in tensors.items() if matches(name)}
+            if not tensors:
+                raise MissingNameError(
+                    model.label,
+                    f"only plain values match {some(globs)}. `loadstone show` prints those.",
+                )
+        return StatsReport(source=model.label, tensors=_summarize(tensors, progress))
 
 
-def stats(tensors: Mapping[str, Tensor], *, progress: bool = False) -> dict[str, TensorStats]:
+def _summarize(tensors: Mapping[str, Tensor], progress: bool) -> dict[str, TensorStats]:
     summaries: dict[Hashable, _Summary] = {}  # tied tensors are read once
     summary_of = {}
     for name, tensor in tensors.items():
@@ -168,6 +192,7 @@ class _Summary:
             max=self.most,
             mean=float(min(max(mean, Fraction(self.least)), Fraction(self.most))),
             std=square_root(max(self.squares / self.finite - mean**2, Fraction())),
+            norm=square_root(max(self.squares, Fraction())),
             zeros=self.zeros,
             nan=self.nan,
             inf=self.inf,
