@@ -17,7 +17,7 @@ from loadstone._trees.collect import collect
 
 def open_inspected(source: Any, dequantize: bool = False, limits: Limits | None = None) -> Model:
     """Of anything that `open` or `save` takes. Live objects get the names that `save` gives."""
-    stored = str | os.PathLike | bytes | bytearray | memoryview | Mapping
+    stored = (str, os.PathLike, bytes, bytearray, memoryview, Mapping)
     if isinstance(source, stored) or (hasattr(source, "seek") and hasattr(source, "read")):
         model = open_model(source, limits=limits)
     elif live.holds_state(source):
