@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Iterator
 
 from loadstone._errors import FormatError
-from loadstone._filesets.dcp import zstd
+from loadstone._storage import zstd
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.legacy import TORCH
 from loadstone._limits import LimitUsage
