@@ -4,9 +4,12 @@ BIN := $(VENV)/bin
 # The tests run in two processes, and the frameworks' own threads would only fight them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
 
+LLAMA_CPP_FOLDER ?= .llama-cpp
+
 KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
 
 .PHONY: demo test test-slow test-portable test-oldest test-sanitized lint bench fuzz
+.PHONY: test-llama-cpp test-llama-cpp-slow
 
 # The demo's environment holds loadstone and its dependencies, and no framework.
 .venv-demo/ready: pyproject.toml $(KERNELS)
@@ -33,6 +36,15 @@ test-slow: $(VENV)/ready
 
 test-portable: $(VENV)/ready
 	$(PYTEST) -n 2 --portable $(TESTS)
+
+# These need micromamba. Without LLAMA_CPP, as in `make test`, the file is skipped.
+test-llama-cpp: $(VENV)/ready
+	.ci/llama-cpp $(BIN)/python $(LLAMA_CPP_FOLDER)
+	LLAMA_CPP=$(LLAMA_CPP_FOLDER) $(PYTEST) -n 2 tests/test_llama_cpp.py
+
+test-llama-cpp-slow: $(VENV)/ready
+	.ci/llama-cpp $(BIN)/python $(LLAMA_CPP_FOLDER)
+	LLAMA_CPP=$(LLAMA_CPP_FOLDER) $(PYTEST) -m slow tests/test_llama_cpp.py
 
 # Python is not built with the sanitizers, so their library is preloaded. This needs GCC on Linux.
 test-sanitized: $(VENV)/ready
@@ -65,7 +77,8 @@ lint: $(VENV)/ready
 bench:
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --editable . -r benchmarks/requirements.txt
-	.venv-bench/bin/python -m benchmarks $(ROWS)
+	.ci/llama-cpp .venv-bench/bin/python $(LLAMA_CPP_FOLDER)
+	LLAMA_CPP=$(LLAMA_CPP_FOLDER) .venv-bench/bin/python -m benchmarks $(ROWS)
 
 fuzz: $(VENV)/ready
 	$(BIN)/pip install --quiet atheris

@@ -35,7 +35,9 @@ def interrupted(action, moment, handler):
     calls = itertools.count(1)
 
     def profile(frame, event, argument):
-        is_ours = frame.f_globals.get("__name__", "").startswith(("loadstone._training", "threading"))
+        is_ours = frame.f_globals.get("__name__", "").startswith(
+            ("loadstone._training", "threading")
+        )
         if is_ours and event in ("call", "c_return") and next(calls) == moment:
             handler()
 

@@ -34,7 +34,9 @@ def old_batchnorm():
 
 
 def halved_counter():
-    return lambda: nn.BatchNorm1d(2), {k: v.half() + 3 for k, v in nn.BatchNorm1d(2).state_dict().items()}
+    return lambda: nn.BatchNorm1d(2), {
+        k: v.half() + 3 for k, v in nn.BatchNorm1d(2).state_dict().items()
+    }
 
 
 def old_weight_norm():
@@ -206,7 +208,9 @@ def test_buffers_that_the_meta_device_left_empty_are_told():
         loadstone.restore(model, saved)
 
 
-def trained(order="ab", groups=None, named=True, kind=torch.optim.Adam, dtype=torch.float32, step=True):
+def trained(
+    order="ab", groups=None, named=True, kind=torch.optim.Adam, dtype=torch.float32, step=True
+):
     model = nn.ModuleDict({name: nn.Linear(3, 3, bias=False, dtype=dtype) for name in order})
     parameters = [
         [(f"{name}.weight", model[name].weight) if named else model[name].weight for name in group]
@@ -239,7 +243,7 @@ def test_optimizer_state_follows_names(path, groups, named):
 
 def test_optimizer_state_of_other_parameters_is_refused(path):
     loadstone.save({"optimizer": trained("ab")["optimizer"]}, path)
-    with pytest.raises(MismatchError, match="'b.weight' in another place"):
+    with pytest.raises(MismatchError, match=r"'b\.weight' in another place"):
         loadstone.restore({"optimizer": trained("bc")["optimizer"]}, path)
 
 
@@ -302,7 +306,9 @@ def test_ties_are_compared_in_full(any_pieces):
 
 def test_a_float_layer_gets_dequantised_values_and_a_packed_one_the_stored():
     codes, scale = torch.randn(4, 4).to(torch.float8_e4m3fn), torch.tensor(0.25)
-    source = {f"{n}.{k}": v.clone() for n in "ab" for k, v in (("weight", codes), ("weight_scale", scale))}
+    source = {
+        f"{n}.{k}": v.clone() for n in "ab" for k, v in (("weight", codes), ("weight_scale", scale))
+    }
     model = nn.ModuleDict({"a": nn.Linear(4, 4, bias=False), "b": nn.Module()})
     model.b.register_buffer("weight", torch.zeros_like(codes))
     model.b.register_buffer("weight_scale", torch.zeros(()))

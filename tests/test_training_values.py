@@ -78,7 +78,9 @@ def test_omegaconf(path):
     OmegaConf = pytest.importorskip("omegaconf").OmegaConf  # noqa: N806
 
     def build(lr, widths):
-        config = OmegaConf.create({"peak": "${lr}", "lr": lr, "net": {"widths": widths}, "key": "???"})
+        config = OmegaConf.create(
+            {"peak": "${lr}", "lr": lr, "net": {"widths": widths}, "key": "???"}
+        )
         OmegaConf.set_readonly(config, True)
         OmegaConf.set_struct(config, True)
         return types.SimpleNamespace(config=config, weight=np.ones(1))
@@ -131,11 +133,13 @@ def test_every_kind_of_mesh(tmp_path):
         import jax, loadstone, numpy as np
         from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
         values = np.arange(48, dtype="f4").reshape(4, 12)
-        for kinds in [(AxisType.Explicit,) * 2, (AxisType.Auto, AxisType.Explicit), (AxisType.Auto,) * 2]:
+        auto, explicit = AxisType.Auto, AxisType.Explicit
+        for kinds in [(explicit, explicit), (auto, explicit), (auto, auto)]:
             mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=kinds)
             for spec in P(), P(None, "y"), P("y", "x"):
                 place = NamedSharding(mesh, spec)
-                array, state = jax.device_put(values, place), {"w": jax.device_put(values * 0, place)}
+                array = jax.device_put(values, place)
+                state = {"w": jax.device_put(values * 0, place)}
                 with jax.set_mesh(mesh):
                     loadstone.save({"w": array}, "m.safetensors")
                     loadstone.restore(state, "m.safetensors")
@@ -144,7 +148,9 @@ def test_every_kind_of_mesh(tmp_path):
                 assert (part == values[::-1, 10:1:-4]).all()
     """
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | flags, check=True)
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | flags, check=True
+    )
 
 
 def test_wrapper_subclasses_are_saved_as_their_parts(path):
@@ -168,9 +174,9 @@ def test_wrapper_subclasses_are_saved_as_their_parts(path):
 def test_a_freed_storage_is_neither_read_nor_written(path, size):
     weight = torch.ones(4, 4)
     weight.untyped_storage().resize_(size)
-    with pytest.raises(MismatchError, match="'w'.*storage was freed"):
+    with pytest.raises(MismatchError, match=r"'w'.*storage was freed"):
         loadstone.save({"w": weight}, path)
-    with pytest.raises(MismatchError, match="'w'.*storage was freed"):
+    with pytest.raises(MismatchError, match=r"'w'.*storage was freed"):
         loadstone.restore({"w": weight}, {"w": torch.ones(4, 4)})
 
 
@@ -206,7 +212,7 @@ def test_an_object_reached_twice_gets_each_places_own_values(path, holding, kind
 @pytest.mark.parametrize("build", [lambda: torch.nn.Linear(2, 2), random.Random])
 def test_one_stateful_object_cannot_take_two_states(path, build):
     loadstone.save([build(), build()], path)
-    with pytest.raises(MismatchError, match="'0' and '1' are one .* here, but differ"):
+    with pytest.raises(MismatchError, match=r"'0' and '1' are one .* here, but differ"):
         loadstone.restore([build()] * 2, path)
 
 

@@ -106,7 +106,9 @@ class Run:
         finite, calls = self.begin(self.rng.random() < 0.7), self.rng.randrange(16)
         if not (child := os.fork()):
             try:
-                with failing(WRITES + REMOVALS, calls, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+                with failing(
+                    WRITES + REMOVALS, calls, lambda: os.kill(os.getpid(), signal.SIGKILL)
+                ):
                     self.write(finite)
                 os._exit(0)
             finally:

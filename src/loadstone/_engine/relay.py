@@ -1,4 +1,4 @@
-"""Passing tensors through one small buffer, to memory that cannot be read into directly."""
+"""Passing tensors through small buffers, to memory that cannot be read into directly."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from loadstone._dtypes import UINT8
 from loadstone._engine.boxes import Box, cut, index_of, shape_of
-from loadstone._engine.buffers import allocate
 from loadstone._engine.reader import ChecksumTracker
+from loadstone._engine.ring import Ring
 from loadstone._engine.sweep import Named, read_into
 from loadstone._engine.views import view
 from loadstone._frameworks import Piece
@@ -26,7 +25,7 @@ def buffer_size(tensors: Sequence[Named]) -> int:
 
 def relay(
     tensors: Sequence[Named],
-    buffer: Array | None = None,
+    ring: Ring,
     *,
     verify: bool | None = None,
     thorough: bool = True,
@@ -34,20 +33,18 @@ def relay(
 ) -> Iterator[tuple[int, Iterator[Piece]]]:
     """The index of each tensor that is not empty, and its pieces, which are runs in C order.
 
-    A piece lies in the buffer of bytes, and is valid until the next is taken. The last checksums
+    A piece lies in the ring, and its copy must begin before the next is taken. The last checksums
     are checked only when the iterator is exhausted.
     """
-    if buffer is None:
-        buffer = allocate((buffer_size(tensors),), UINT8)
-    pieces = _pieces(tensors, buffer, ChecksumTracker(verify, thorough=thorough), advance)
+    pieces = _pieces(tensors, ring, ChecksumTracker(verify, thorough=thorough), advance)
     for index, group in itertools.groupby(pieces, key=lambda item: item[0]):
         yield index, (piece for _, piece in group)
 
 
 def _pieces(
-    tensors: Sequence[Named], buffer: Array, tracker: ChecksumTracker, advance: Advance | None
+    tensors: Sequence[Named], ring: Ring, tracker: ChecksumTracker, advance: Advance | None
 ) -> Iterator[tuple[int, Piece]]:
-    for load in _loads(tensors, buffer):
+    for load in _loads(tensors, ring):
         parts = [
             (tensors[index][0], view(tensors[index][1], box, tuple(range(len(box)))))
             for index, box, _ in load
@@ -58,10 +55,10 @@ def _pieces(
     tracker.finish()
 
 
-def _loads(tensors: Sequence[Named], buffer: Array) -> Iterator[list[tuple[int, Box, Array]]]:
-    """As many boxes as fit in the buffer at once, each with its place there."""
+def _loads(tensors: Sequence[Named], ring: Ring) -> Iterator[list[tuple[int, Box, Array]]]:
+    """As many boxes as fit in a buffer at once, each with its place there."""
     load: list[tuple[int, Box, Array]] = []
-    used = 0
+    buffer, used = ring.take(), 0
     for index, (_, node) in enumerate(tensors):
         if 0 in node.shape:
             continue
@@ -70,7 +67,7 @@ def _loads(tensors: Sequence[Named], buffer: Array) -> Iterator[list[tuple[int, 
             size = prod(shape_of(box)) * node.dtype.itemsize
             if used + size > len(buffer):
                 yield load
-                load, used = [], 0
+                load, buffer, used = [], ring.take(), 0
             values = buffer[used : used + size].view(node.dtype.carrier).reshape(shape_of(box))
             load.append((index, box, values))
             used += size + -size % _ALIGNMENT

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from loadstone._dtypes import DType
@@ -26,6 +27,9 @@ RANDOM_KEY = "jax-key:"
 
 Piece = tuple[tuple[Any, ...], Array]
 """An index, which is a slice for each axis and then an ellipsis, and the values that go there."""
+
+Wait = Callable[[], None]
+"""Returns once a device has done some work that was queued for it."""
 
 
 class Framework:
@@ -64,6 +68,18 @@ class Framework:
     def staging(self, size: int, device: Any) -> Array | None:
         """Pinned bytes, from which the device copies fastest, where there is such a thing."""
         return None
+
+    def fence(self, device: Any) -> Wait | None:
+        """What waits for the copies that `assign` has begun, on a device where they outlast it."""
+        return None
+
+    def can_download(self, array: Any) -> bool:
+        """Whether `downloading` takes the array."""
+        return False
+
+    def downloading(self, pairs: Sequence[tuple[Any, Array]]) -> AbstractContextManager[None]:
+        """Copy arrays into C-contiguous host memory, which has their values once this is left."""
+        raise NotImplementedError
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: Any) -> Any:
         raise NotImplementedError
@@ -135,7 +151,7 @@ class Framework:
         return None
 
     def assign(self, array: Any, values: Array, index: tuple[Any, ...]) -> None:
-        """Copy C-contiguous values into a part of the array, and keep no hold of them."""
+        """Copy C-contiguous values into a part of the array. Past a `fence` they are free."""
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from loadstone._codecs.bits import unpack
 from loadstone._dtypes import DTYPES, FLOAT32, DType
 from loadstone._errors import MismatchError, UsageError
-from loadstone._frameworks import Framework, torch_distributed
+from loadstone._frameworks import Framework, Wait, torch_distributed, torch_streams
 from loadstone._frameworks.memory import repeats
 from loadstone._numpy import Array
 
@@ -54,10 +55,20 @@ class _Torch(Framework):
         return tensor
 
     def staging(self, size: int, device: Any) -> Array | None:
-        if torch.device(device).type not in ("cuda", "xpu"):
-            return None
-        pinned: Array = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
-        return pinned
+        return torch_streams.pinned(size) if torch_streams.runtime_of(device) else None
+
+    def fence(self, device: Any) -> Wait | None:
+        return torch_streams.fence(device)
+
+    def can_download(self, array: Any) -> bool:
+        if array.dtype not in _OURS or not torch_streams.runtime_of(array.device):
+            return False
+        return bool(array.numel()) and not self.encoding(array)
+
+    def downloading(self, pairs: Sequence[tuple[Any, Array]]) -> AbstractContextManager[None]:
+        sources = [array.detach().as_subclass(torch.Tensor) for array, _ in pairs]
+        targets = [self.from_numpy(out, _OURS[array.dtype], None) for array, out in pairs]
+        return torch_streams.downloading(list(zip(sources, targets, strict=True)))
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: Any) -> Any:
         if dtype is _FLOAT4:
@@ -128,8 +139,12 @@ class _Torch(Framework):
         return array.device
 
     def hold(self, array: Any) -> Any:
-        # A graph must be run by the thread that traced it, and once, not for each piece.
-        return array.detach().cpu() if array.device.type in _TRACING_DEVICES else array
+        if array.device.type in _TRACING_DEVICES:
+            # A graph must be run by the thread that traced it, and once, not for each piece.
+            return array.detach().cpu()
+        if wait := torch_streams.fence(array.device):
+            wait()  # other threads copy on the default stream, which does not wait for this one's
+        return array
 
     def to_numpy(self, array: Any, index: tuple[Any, ...]) -> Array:
         tensor = array.detach()
@@ -186,7 +201,9 @@ class _Torch(Framework):
                 part = self.from_numpy(values, _FLOAT4, None).view(torch.uint8)
                 target.view(torch.uint8)[index].copy_(part)
             else:
-                target[index].copy_(self.from_numpy(values, _OURS[target.dtype], None))
+                part = self.from_numpy(values, _OURS[target.dtype], None)
+                has_fence = torch_streams.runtime_of(target.device) is not None
+                target[index].copy_(part, non_blocking=has_fence)
 
 
 def _is_broadcast(tensor: Any) -> bool:

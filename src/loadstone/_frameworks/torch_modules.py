@@ -63,7 +63,9 @@ def prefix_of(name: str) -> str:
 
 def hooked_modules(root: Any, keys: Iterable[str]) -> dict[str, Any]:
     """By path, the outermost modules above those keys that have their own way of loading."""
-    prefixes = {key[: end + 1] for key in keys for end in range(-1, len(key)) if end < 0 or key[end] == "."}
+    prefixes = {
+        key[: end + 1] for key in keys for end in range(-1, len(key)) if end < 0 or key[end] == "."
+    }
     found: dict[str, Any] = {}
     pending = [("", root)] if prefixes else []
     while pending:
@@ -84,7 +86,10 @@ def _overrides(module: Any, method: str) -> bool:
 
 def _has_hooks(module: Any) -> bool:
     """Those of torch.distributed only undo what their wrappers do to names and shards."""
-    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    hooks = [
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    ]
     homes = (str(getattr(getattr(hook, "hook", hook), "__module__", "")) for hook in hooks)
     is_own = any(not home.startswith("torch.distributed.") for home in homes)
     return is_own or _overrides(module, "_load_from_state_dict")
@@ -95,7 +100,9 @@ def spare_copy(module: Any, *, with_values: bool) -> Any | None:
     stand_ins: dict[int, Any] = {}
     for _, tensor in _all_tensors(module):
         if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_quantized:
-            new = tensor.detach().clone() if with_values else meta_tensor(tensor.shape, tensor.dtype)
+            new = (
+                tensor.detach().clone() if with_values else meta_tensor(tensor.shape, tensor.dtype)
+            )
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             stand_ins[id(tensor)] = torch.nn.Parameter(new, False) if is_parameter else new
     try:
@@ -130,7 +137,9 @@ def load_leniently(module: Any, state: Any, is_root: bool) -> tuple[list[str], l
     # A parent does not call its children's load_state_dict, so their overrides do not count.
     load = module.load_state_dict if is_root else torch.nn.Module.load_state_dict.__get__(module)
     parameters = inspect.signature(load).parameters
-    takes_strict = "strict" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_strict = "strict" in parameters or any(
+        p.kind is p.VAR_KEYWORD for p in parameters.values()
+    )
     result = load(state, strict=False) if takes_strict else load(state)
     return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
 
@@ -149,8 +158,8 @@ def on_meta(root: Any) -> list[str]:
 def unwritten_buffers(root: Any) -> list[str]:
     """The keys of the buffers that `to_empty` has probably left as it found their memory.
 
-    torch keeps no record of that call, but it counts the writes to each tensor. A layer's constructor
-    writes its parameters in place, so a model in which none was ever written has been emptied.
+    torch keeps no record of that call, but it counts the writes to each tensor. Constructors write
+    their parameters in place, so a model in which none was ever written has been emptied.
     """
     layers = [module for module in root.modules() if hasattr(module, "reset_parameters")]
     parameters = [tensor for layer in layers for tensor in layer.parameters(recurse=False)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from loadstone._engine.buffers import Allocator, allocate
 from loadstone._engine.maps import Maps
 from loadstone._engine.reader import subject
 from loadstone._engine.relay import buffer_size, relay
+from loadstone._engine.ring import Ring
 from loadstone._engine.sweep import Named, read_into, require_readable
 from loadstone._errors import MismatchError, warn
 from loadstone._frameworks import Framework
@@ -114,11 +116,12 @@ def _upload(
     advance: Advance | None,
 ) -> list[Any]:
     """Send the tensors to an accelerator one after another, in fixed host memory."""
-    buffer = framework.staging(buffer_size(tensors), device)
     sent = {}
-    for index, pieces in relay(tensors, buffer, verify=verify, thorough=thorough, advance=advance):
-        node = tensors[index][1]
-        sent[index] = framework.upload(node.shape, node.dtype, device, pieces)
+    with contextlib.closing(Ring(buffer_size(tensors), [(framework, device)])) as ring:
+        relayed = relay(tensors, ring, verify=verify, thorough=thorough, advance=advance)
+        for index, pieces in relayed:
+            node = tensors[index][1]
+            sent[index] = framework.upload(node.shape, node.dtype, device, pieces)
     return [
         sent[index] if index in sent else framework.upload(node.shape, node.dtype, device, ())
         for index, (_, node) in enumerate(tensors)
@@ -146,11 +149,12 @@ def fill(
     read_into(direct, views, verify=verify, thorough=thorough, advance=advance)
     if not rest:
         return
-    relayed, first = [tensors[index] for index in rest], frameworks[rest[0]]
-    buffer = first.staging(buffer_size(relayed), first.device_of(arrays[rest[0]]))
-    for place, pieces in relay(relayed, buffer, verify=verify, thorough=thorough, advance=advance):
-        for part, values in pieces:
-            try:
-                frameworks[rest[place]].assign(arrays[rest[place]], values, part)
-            except MismatchError as error:
-                raise error._about(subject(relayed[place][0])) from None
+    staged = [tensors[index] for index in rest]
+    places = dict.fromkeys((frameworks[i], frameworks[i].device_of(arrays[i])) for i in rest)
+    with contextlib.closing(Ring(buffer_size(staged), places)) as ring:
+        for place, pieces in relay(staged, ring, verify=verify, thorough=thorough, advance=advance):
+            for part, values in pieces:
+                try:
+                    frameworks[rest[place]].assign(arrays[rest[place]], values, part)
+                except MismatchError as error:
+                    raise error._about(subject(staged[place][0])) from None

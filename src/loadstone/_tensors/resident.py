@@ -24,6 +24,10 @@ class Resident(Node):
         self.shape, self.dtype = framework.describe(array)
         self._identity = framework.identity(array)
 
+    @property
+    def framework(self) -> Framework:
+        return self._framework
+
     def identity(self) -> Hashable:
         return self._framework.name, self._identity
 

@@ -76,7 +76,8 @@ def restore(
 
     Example:
         >>> state = {"body": np.zeros(2), "head": np.zeros(5)}
-        >>> loadstone.restore(state, {"body": np.ones(2), "head": np.ones(3)}, exclude="head").restored
+        >>> saved = {"body": np.ones(2), "head": np.ones(3)}
+        >>> loadstone.restore(state, saved, exclude="head").restored
         ('body',)
     """
     with open(source) as checkpoint:

@@ -1,6 +1,6 @@
 """Which live objects a restore is filling, so that nothing saves them half filled.
 
-A signal handler or another thread can ask for a save at any moment, and cannot wait for the restore.
+A signal handler or another thread can ask for a save at any moment, and cannot wait.
 """
 
 from __future__ import annotations

@@ -7,11 +7,11 @@ import tarfile
 from collections.abc import Iterator
 
 from loadstone._errors import FormatError
-from loadstone._storage import zstd
 from loadstone._formats.reading import Input
 from loadstone._formats.torch.legacy import TORCH
 from loadstone._limits import LimitUsage
 from loadstone._pickles.machine import unpickle
+from loadstone._storage import zstd
 from loadstone._storage.base import Source, Window
 from loadstone._storage.memory import Memory
 from loadstone._text import quoted

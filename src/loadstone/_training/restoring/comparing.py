@@ -20,7 +20,10 @@ def same_values(name: str, first: Node, second: Node) -> bool:
     differences: list[Box] = []
 
     def visit(index: int, box: Box, reader: Reader) -> None:
-        if not differences and first.take(box, reader).tobytes() != second.take(box, reader).tobytes():
+        if (
+            not differences
+            and first.take(box, reader).tobytes() != second.take(box, reader).tobytes()
+        ):
             differences.append(box)
 
     sweep([(name, first)], visit)

@@ -41,7 +41,10 @@ class HookedPart:
     def plan(self) -> dict[str, Later] | None:
         """Its entries of the state dict, or None if the hooks make no difference."""
         whole, walk = self._whole, self._whole.walk
-        without_hooks = self._own - self._given.keys() - whole.excluded, self._given.keys() - self._own
+        without_hooks = (
+            self._own - self._given.keys() - whole.excluded,
+            self._given.keys() - self._own,
+        )
         is_reshaped = any(map(whole.is_reshaped, self._given))
         try:
             self._outcome = self._rehearse()
@@ -62,7 +65,9 @@ class HookedPart:
                 if key in missing:
                     walk.tensors.into(value, framework, path, None)
                 else:
-                    walk.tensors.loaded_elsewhere(value, framework, path, walk.saved.tensors.get(path))
+                    walk.tensors.loaded_elsewhere(
+                        value, framework, path, walk.saved.tensors.get(path)
+                    )
             elif key in missing:
                 walk.findings.missing.append(path)
         walk.findings.unexpected += map(whole.path_of, sorted(unexpected - self._given.keys()))
@@ -73,7 +78,7 @@ class HookedPart:
         }
 
     def _rehearse(self) -> Outcome | None:
-        """None if the module cannot be copied. Values are read only if the hooks turn out to need them."""
+        """None if the module cannot be copied. Values are read only if the hooks need them."""
         try:
             return self._try(False, lambda t: torch_modules.meta_tensor(t.shape, dtype_of(t).name))
         except Exception as error:
@@ -86,7 +91,8 @@ class HookedPart:
         if spare is None:
             return None
         state = {
-            key.removeprefix(self.prefix): rebuild(saved, array) for key, saved in self._given.items()
+            key.removeprefix(self.prefix): rebuild(saved, array)
+            for key, saved in self._given.items()
         }
         versions = {
             name.removeprefix(self._name).removeprefix("."): settings

@@ -68,10 +68,15 @@ class ModulePlan:
         return False
 
     def is_reshaped(self, key: str) -> bool:
-        saved, value = self.walk.saved.tensors.get(self.sources.get(key, "")), self.template.get(key)
+        saved, value = (
+            self.walk.saved.tensors.get(self.sources.get(key, "")),
+            self.template.get(key),
+        )
         if saved is None or _is_extra_state(key) or not framework_of(value):
             return False
-        return hasattr(value, "materialize") or tuple(value.shape) != saved.shape  # lazy, or resized
+        return (
+            hasattr(value, "materialize") or tuple(value.shape) != saved.shape
+        )  # lazy, or resized
 
     def outdated(self) -> list[str]:
         """The prefixes of the submodules that another version of their code saved."""
@@ -84,7 +89,9 @@ class ModulePlan:
     def plan(self) -> Later:
         tensors = self.walk.saved.tensors
         misfits = [key for key in self.template if key not in self.sources or self.is_reshaped(key)]
-        misfits += [k for k, name in self.sources.items() if k not in self.template and name in tensors]
+        misfits += [
+            k for k, name in self.sources.items() if k not in self.template and name in tensors
+        ]
         misfits = [key for key in misfits if key not in self.excluded]
         hooked = torch_modules.hooked_modules(self.module, [*misfits, *self.outdated()])
         parts: dict[str, Later] = {}
@@ -129,7 +136,11 @@ class ModulePlan:
         if live.is_plain(value) and not _is_extra_state(key):
             return walk.visit(value, path, Place.STATE)
         # The module's own code takes these, whatever they hold now.
-        if isinstance(value, (dict, *live.SEQUENCES)) or framework_of(value) or live.is_plain(value):
+        if (
+            isinstance(value, (dict, *live.SEQUENCES))
+            or framework_of(value)
+            or live.is_plain(value)
+        ):
             return walk.anew(value, saved, path)
         return walk.visit(value, path, Place.STATE)
 
@@ -165,7 +176,7 @@ def _is_extra_state(key: str) -> bool:
 
 
 def _entry_above(key: str, template: dict[str, Any]) -> str | None:
-    """The entry of the state dict that is this key, or that holds it as a list or a wrapper does."""
+    """The entry of the state dict that is this key, or holds it as a list or a wrapper does."""
     while key and key not in template:
         key = key.rpartition(".")[0]
         if (framework := framework_of(template.get(key))) and not _is_extra_state(key):

@@ -53,7 +53,9 @@ def plan(walk: Walk, optimizer: Any, template: dict[str, Any], path: str | None)
             walk.saved.use(name)
             parts[key] = walk.tensors.new(name, node_of(tensor), adapter)
     absent = [key for key, value in template.items() if framework_of(value) and key not in state]
-    walk.findings.missing += [join(path, key) for key in absent if not walk.leaves_out(join(path, key))]
+    walk.findings.missing += [
+        join(path, key) for key in absent if not walk.leaves_out(join(path, key))
+    ]
     if "LR_Scheduler" in template:
         state["LR_Scheduler"] = walk.state(template["LR_Scheduler"], join(path, "LR_Scheduler"))
     if path is not None and walk.saved.at(path) is ABSENT and not template:

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 
 def dequantized_for(checkpoint: Checkpoint, walk: Walk | None) -> Checkpoint | None:
-    """None if nothing needs it. `walk` has tried the stored tensors; without one, all is decoded."""
+    """None if nothing needs it. `walk` has tried the stored tensors; with none, decode all."""
     # Imported here, as a state that fits never needs them.
     from loadstone._models.quantization.members import members_of
-    from loadstone._models.replacing import replacing
     from loadstone._models.quantization.weights import decode_weights
+    from loadstone._models.replacing import replacing
     from loadstone._transforms.dequantize import dequantize
 
     model = model_of(checkpoint)

@@ -64,7 +64,12 @@ class Saved:
         return dict(children(self.at(path)) or ())
 
     def holds(self, path: str | None) -> bool:
-        return path is None or path in self._leaves or path in self._containers or bool(self.under(path))
+        return (
+            path is None
+            or path in self._leaves
+            or path in self._containers
+            or bool(self.under(path))
+        )
 
     def leaves_at(self, path: str | None) -> dict[str, Any]:
         """The leaves at and below a path, by the rest of their names."""

@@ -102,7 +102,12 @@ class Tensors:
         return _survives(name, node, dtype)
 
     def _replacing(
-        self, array: Any, framework: Framework, name: str, saved: Tensor | None, keeps_precision: bool
+        self,
+        array: Any,
+        framework: Framework,
+        name: str,
+        saved: Tensor | None,
+        keeps_precision: bool,
     ) -> Later:
         # That two names share such an array says nothing: it may be the zeros both started from.
         slot = self._slots.setdefault(id(array), _Slot(array, framework, new=lambda: array))
@@ -183,7 +188,9 @@ class Tensors:
         if 0 in shape:
             return
         if held:  # each rank reads, and compares, only its own part
-            nodes = {n: _part(node, held) if node.shape == whole else node for n, node in nodes.items()}
+            nodes = {
+                n: _part(node, held) if node.shape == whole else node for n, node in nodes.items()
+            }
         self._compare(nodes)
         self._fills.append(((name, nodes[name]), array, framework))
 
@@ -237,12 +244,19 @@ def identity_of(array: Any, framework: Framework) -> Hashable:
 def _require_same_algorithm(saved: str | None, here: str | None) -> None:
     if saved and here and saved != here and saved.startswith(RANDOM_KEY):
         ours, theirs = here.removeprefix(RANDOM_KEY), saved.removeprefix(RANDOM_KEY)
-        raise MismatchError(f"it is a {ours} key here, but a {quoted(theirs)} key in the checkpoint.")
+        raise MismatchError(
+            f"it is a {ours} key here, but a {quoted(theirs)} key in the checkpoint."
+        )
 
 
 def _rounds(old: DType, new: DType) -> bool:
     """Neither of float16 and bfloat16 holds all the values of the other."""
-    return old.kind == new.kind and old.kind in "fc" and old is not new and old.itemsize >= new.itemsize
+    return (
+        old.kind == new.kind
+        and old.kind in "fc"
+        and old is not new
+        and old.itemsize >= new.itemsize
+    )
 
 
 def _castable(name: str, node: Node, dtype: DType) -> bool:

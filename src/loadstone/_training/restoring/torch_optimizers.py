@@ -1,4 +1,4 @@
-"""torch optimizers, which have no state until their first step, so the saved one says what to make."""
+"""torch optimizers, which have no state before a first step: the saved one says what to make."""
 
 from __future__ import annotations
 
@@ -105,7 +105,10 @@ def _uncast(loaded: Any, given: Any, parameter: Any) -> Any:
 def _group(walk: Walk, optimizer: Any, packed: dict[str, Any], path: str) -> Later:
     saved = walk.saved.entries(path)
     # Which parameters it has, and what they are called, is the live optimizer's to say.
-    own = ["params", *["param_names"] * ("param_names" in packed or id(optimizer) in walk.reordered)]
+    own = [
+        "params",
+        *["param_names"] * ("param_names" in packed or id(optimizer) in walk.reordered),
+    ]
     for key in own:
         walk.saved.use_all(join(path, key))
     # Switches come and go with versions of torch. A missing number means another optimizer.
@@ -160,7 +163,9 @@ def _slot(walk: Walk, optimizer: Any, parameter: Any, name: Any, saved: Any, pat
     if is_elementwise and _follows_parameter(walk, optimizer, parameter, saved):
         dtype = parameter.dtype
     if is_there:
-        if array.dtype.itemsize < dtype.itemsize or (array.dtype.itemsize == 2 and array.dtype != dtype):
+        if array.dtype.itemsize < dtype.itemsize or (
+            array.dtype.itemsize == 2 and array.dtype != dtype
+        ):
             array = torch.empty_like(array, dtype=dtype)
     elif is_elementwise or saved.shape == tuple(parameter.shape):
         array = torch.empty_like(parameter, dtype=dtype, requires_grad=False)

@@ -152,7 +152,8 @@ class Walk:
         self.saved.use(path)
         if whole.shape != tuple(array.shape):
             self.problem(
-                path, f"its shape is {tuple(array.shape)} here, but {whole.shape} in the checkpoint."
+                path,
+                f"its shape is {tuple(array.shape)} here, but {whole.shape} in the checkpoint.",
             )
         values = self.tensors.decoded(path, whole, framework)
         return then(array, lambda: framework.fill_wrapper(array, values()))

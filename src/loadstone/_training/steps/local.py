@@ -61,7 +61,9 @@ class LocalSteps:
                 step = int(match[1])
                 is_own_name = name == _name_of(step)
                 header = self._header(name, is_own_name)
-                if header and (is_own_name or (step not in found and header.kind is not Kind.FOREIGN)):
+                if header and (
+                    is_own_name or (step not in found and header.kind is not Kind.FOREIGN)
+                ):
                     found[step] = name, header
         return found
 
