@@ -1,4 +1,4 @@
-"""Targets for single files. A target is a list of seeds, each with the way to try a mutation of it."""
+"""Targets for single files. A target is a list of seeds, each with a way to try a mutation."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def exercise(path: Path, data: bytes) -> None:
         if turn < len(SUFFIXES):
             loadstone.convert(checkpoint, path.parent / f"out{SUFFIXES[turn]}", dry_run=True)
         elif turn == len(SUFFIXES):
-            list(outline(checkpoint, {}, fold=True, lines="|`|"))
+            list(outline(checkpoint, {}, {}, fold=True, lines="|`|"))
 
 
 def _swapped(file: Path, opened: Path, data: bytes) -> None:

@@ -23,7 +23,7 @@ def open_whole(folder: Path) -> None:
 
 
 def seeds_of(folder: Path, job: Job = open_whole) -> list:
-    """Each file of a folder. Of a torch zip, its pickle, so that mutations may change its length."""
+    """Each file of a folder. Of a torch zip, its pickle, so that its length may change."""
     seeds = []
     for file in sorted(folder.rglob("*")):
         if file.is_file() and 0 < file.stat().st_size <= LARGEST:

@@ -51,7 +51,7 @@ def test_counters_and_integers_are_not_cast(options, tmp_path):
     report = loadstone.convert(kept | cast, tmp_path / "cast.safetensors", **options)
     for name, values in loadstone.load(tmp_path / "cast.safetensors").items():
         assert_same(values, kept[name] if name in kept else cast[name].astype(np.float64))
-    assert "recipe" in options or "global_step" in str(report)
+    assert "recipe" in options or "global_step" in str(report.notes)
 
 
 @pytest.mark.parametrize(

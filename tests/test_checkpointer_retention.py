@@ -45,7 +45,7 @@ def test_milestones_and_the_best_steps_stay_through_restarts(tmp_path, mode, bes
     assert checkpointer.steps == sorted([*best, 5, 9])
     state = state_at(0)
     assert checkpointer.restore(state, best[0]) == state["w"][1] == best[0]
-    with pytest.raises(loadstone.MissingFileError, match="no step 3. It has '9'"):
+    with pytest.raises(FileNotFoundError, match=r"no step 3\. It has '9'"):
         checkpointer.restore(state, step=3)
 
 

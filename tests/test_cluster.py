@@ -18,7 +18,7 @@ from support import run_cli
 
 import loadstone
 from loadstone._formats.table import WRITERS
-from loadstone._saving import publish, workers
+from loadstone._saving import plan, workers
 
 SHARDED = {"max_shard_size": "20kB", "dtype": "float16"}
 
@@ -205,7 +205,7 @@ def test_progress_moves_within_a_shard_and_adds_up(tmp_path, monkeypatch):
         assert not values.any() or moved.wait(30)
         return values
 
-    monkeypatch.setattr(publish, "progress_bar", lambda *_: contextlib.nullcontext(advance))
+    monkeypatch.setattr(plan, "progress_bar", lambda *_: contextlib.nullcontext(advance))
     monkeypatch.setattr(workers, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr("loadstone._engine.sweep.local_threads", lambda: 2)
     state = {"a": np.ones(1 << 16), "b": loadstone.apply(late, np.ones(1 << 16))}

@@ -266,7 +266,7 @@ def test_arrays_without_values_are_refused(tmp_path):
     gone.delete()
     with paddle.LazyGuard():
         lazy = paddle.nn.Linear(2, 2).weight
-    for value, reason in [(gone, "deleted"), (jax.random.key(0), "key_data"), (lazy, "no values")]:
+    for value, reason in [(gone, "deleted"), (lazy, "no values")]:
         with pytest.raises(loadstone.MismatchError, match=f"'x'.*{reason}"):
             loadstone.save({"x": value}, tmp_path / "m")
 

@@ -101,9 +101,12 @@ def test_an_interrupt_ends_the_wait_of_every_thread(server, monkeypatch):
     with loadstone.open(f"{server.url}/w") as checkpoint:
         server.always = (503, {"Retry-After": 300})
         timer = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])
+        # A shell starts its background jobs with SIGINT ignored.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             timer.start()
             loadstone.load(checkpoint)
+        signal.signal(signal.SIGINT, before)
     assert not [thread for thread in threading.enumerate() if "loadstone" in thread.name]
 
 

@@ -216,6 +216,7 @@ def test_one_stateful_object_cannot_take_two_states(path, build):
         loadstone.restore([build()] * 2, path)
 
 
+@pytest.mark.slow
 def test_a_long_log_is_read_back(path):
     log = [((),)] * 460_000
     loadstone.save({"log": log}, path)

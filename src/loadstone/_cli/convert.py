@@ -43,7 +43,7 @@ _OPTIONS = (
     click.option(
         "--layout",
         metavar="transformers",
-        help="Give a GGUF, Meta or Megatron model the names, axes and config that transformers loads.",
+        help="Give a GGUF, Meta or Megatron model the names, axes and config of transformers.",
     ),
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only names that match."),
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out names that match."),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import os
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -16,9 +18,23 @@ import click
 from loadstone import LoadstoneError, __version__, _kernels
 from loadstone._cli.output import complain
 from loadstone._errors import io_error
+from loadstone._secrets import hide_secrets, public
 
 # Each is a module here with a `command`, imported only when it is run or listed.
 COMMANDS = ("ls", "show", "stats", "convert", "diff", "verify", "scan", "fetch")
+_ARGUMENTS = "loadstone.arguments"
+
+
+@contextlib.contextmanager
+def _without_secrets(arguments: list[str]) -> Iterator[None]:
+    """click quotes an argument that it cannot place, which may be a URL with a password."""
+    try:
+        yield
+    except click.ClickException as error:
+        for argument in arguments:
+            error.message = error.message.replace(argument, public(argument))
+        error.message = hide_secrets(error.message)
+        raise
 
 
 class _Commands(click.Group):
@@ -31,8 +47,13 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = list(args)
+        with _without_secrets(args.copy()):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _without_secrets(ctx.meta[_ARGUMENTS]):
             warnings.showwarning = lambda message, *_, **__: complain(str(message), "warning")
             try:
                 return super().invoke(ctx)

@@ -30,7 +30,7 @@ class _Account:
         assert source.checksum
         crc, value, at = source.checksum.crc, 0, 0
         ranges = sorted(self.ranges)
-        if len(ranges) * source.root.run > source.size and self.count < source.size:
+        if (len(ranges) - 1) * source.root.run > source.size and self.count < source.size:
             ranges = []  # the gaps would take longer than one run through the whole
         try:
             for start, end, known in [*ranges, (source.size, source.size, 0)]:

@@ -87,6 +87,12 @@ class _Jax(Framework):
         except (ValueError, TypeError) as error:
             raise MismatchError(f"jax cannot make a random key of it: {error}") from error
 
+    def replacement(self, new: Any, old: Any) -> Any:
+        if not _is_key(old) and old.weak_type and new.dtype == old.dtype:
+            # A weak array takes the dtype of what it meets, so a strong one would change the run.
+            return jax.lax.convert_element_type(new, type(old.dtype.type().item()))
+        return super().replacement(new, old)
+
     def device_of(self, array: Any) -> Any:
         data = self.hold(array)
         return data.sharding if data.committed else None

@@ -46,6 +46,7 @@ def load(
         adapters: list[Framework] = []
         places: dict[Hashable, int] = {}
         place_of: dict[int, int] = {}
+        groups: dict[bool, list[int]] = {}
         for name, tensor in model.tensors.items():
             target = numpy if tensor._stays_numpy else adapter
             key = node_of(tensor).identity(), target
@@ -53,15 +54,21 @@ def load(
             if place == len(reads):
                 reads.append((name, node_of(tensor)))
                 adapters.append(target)
+                groups.setdefault(tensor._sliced, []).append(place)
+        arrays: dict[int, Any] = {}
         with progress_bar(progress, "Loading", sum(node.nbytes for _, node in reads)) as advance:
-            arrays = hand_over(
-                reads,
-                adapters,
-                device=device,
-                mmap=mmap,
-                verify=None if verify else False,
-                advance=advance,
-            )
+            # A slice that the caller took costs its own size, and not that of its whole record.
+            for is_slice, group in groups.items():
+                made = hand_over(
+                    [reads[place] for place in group],
+                    [adapters[place] for place in group],
+                    device=device,
+                    mmap=mmap,
+                    verify=None if verify else False,
+                    thorough=not is_slice,
+                    advance=advance,
+                )
+                arrays.update(zip(group, made, strict=True))
 
         def array(tensor: Tensor) -> Any:
             if id(tensor) in place_of:

@@ -108,7 +108,7 @@ def _refusal(tensors: Mapping[str, Tensor], writer: Writer) -> MismatchError:
     for name, tensor in tensors.items():
         if what := writer.refuses(dtype_of(tensor), tensor.shape):
             refused.setdefault(what, []).append(name)
-            is_castable = is_wide_float(dtype_of(tensor))
+            is_castable = all(is_wide_float(leaf.dtype) for leaf in node_of(tensor).leaves())
             casts.add(is_castable and not writer.refuses(FLOAT32, tensor.shape))
     listed = "; ".join(f"{what} ({some(names)})" for what, names in refused.items())
     remedy = "Cast with --dtype float32" if True in casts else "Leave them out with --exclude"

@@ -76,6 +76,7 @@ class Planner:
             dtype=options.dtype,
             quantize=options.quantize,
             max_shard_size=options.max_shard_size,
+            metadata=options.metadata,
         )
         self.plan.add_parts(self.target.name, parts)
         self.documents[""] = Document(model.tensors, model.tensors)

@@ -14,7 +14,7 @@ from loadstone._numpy import np
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
 from loadstone._trees.naming import SCALARS, children, join, unique
-from loadstone._trees.opaque import Opaque, brief
+from loadstone._trees.opaque import Opaque, brief, is_sequence, lone_value
 from loadstone._trees.values import FieldTuple, enum_value, fields_of, is_path, is_time
 
 AS_DICT = "Objects were written as dicts of their contents"
@@ -22,6 +22,7 @@ AS_TEXT = "Values with no stored form were written as text"
 AS_PLAIN = "Special containers were written as plain ones"
 AS_NUMBER = "NumPy scalars were written as plain numbers"
 AS_VALUE = "Members of enums were written as their values"
+AS_WRAPPED = "Objects that only wrap a number or text were written as that"
 AS_TENSOR = "NumPy arrays were written as tensors"
 FLATTENED = "The nesting could not keep every name, so all were written flat"
 CYCLE = "References to an enclosing object were left out"
@@ -119,6 +120,9 @@ class Simplifier:
         self, node: Any, pairs: list[tuple[Any, Any]], complete: bool, path: str | None
     ) -> Any:
         if type(node) is Opaque:
+            if complete and is_sequence(node):
+                self._notes.add(AS_PLAIN, path)
+                return [value for _, value in pairs]
             self._notes.add(AS_DICT, path)
         elif fields := fields_of(node):
             if complete and not self._as_text:
@@ -151,6 +155,9 @@ class Simplifier:
         if isinstance(value, enum.Enum):
             self._notes.add(AS_VALUE, path)
             return enum_value(value)
+        if type(value) is Opaque and (wrapped := lone_value(value)) is not NotImplemented:
+            self._notes.add(AS_WRAPPED, path)
+            return wrapped
         if type(value) in (set, frozenset):
             if all(_is_plain_key(member) or isinstance(member, enum.Enum) for member in value):
                 return type(value)(self._leaf(member, path) for member in value)

@@ -143,7 +143,7 @@ class StoreFolder(RemoteFolder):
 
 @contextlib.contextmanager
 def _unless_forbidden() -> Iterator[None]:
-    """For a listing that only guards against a save under way. Reading may be all that is allowed."""
+    """For a listing that only guards against a save under way. It may not be allowed."""
     try:
         yield
     except DriverError as error:
