@@ -155,9 +155,11 @@ def test_reads_and_verify_check_the_checksums(tmp_path):
         with pytest.raises(loadstone.DamagedError, match="tensor 'a'"):
             check(path)
     state = state_at(0)
-    with pytest.warns(UserWarning, match="Step 7 is damaged"):
-        with pytest.raises(loadstone.DamagedError, match="every step in it is damaged"):
-            checkpointer.restore(state)
+    with (
+        pytest.warns(UserWarning, match="Step 7 is damaged"),
+        pytest.raises(loadstone.DamagedError, match="every step in it is damaged"),
+    ):
+        checkpointer.restore(state)
     assert repr(state) == repr(state_at(0))
 
 

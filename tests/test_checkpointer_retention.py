@@ -102,9 +102,11 @@ def test_files_that_no_checkpointer_wrote_stay(tmp_path):
     before = set(os.listdir(tmp_path))
     assert save(tmp_path, {10: 1, 11: 1}, keep=1).steps == [1, 11]
     assert before < set(os.listdir(tmp_path))
-    with pytest.raises(loadstone.FormatError, match="no Checkpointer wrote it"):
-        with pytest.warns(UserWarning, match="already has step 11"):
-            save(tmp_path, {2: 5})
+    with (
+        pytest.raises(loadstone.FormatError, match="no Checkpointer wrote it"),
+        pytest.warns(UserWarning, match="already has step 11"),
+    ):
+        save(tmp_path, {2: 5})
     assert loadstone.load(path_of(tmp_path, 2))["w"][1] == 2
 
 

@@ -124,9 +124,11 @@ def test_bytes_that_loadstone_saved_come_back_as_bytes(tmp_path):
 
 
 def test_a_held_checkpoint_that_cannot_be_read_is_listed_and_raises():
-    with loadstone.open(torch_bytes({"held": FILES["torch"][:-100]})) as checkpoint:
-        with pytest.raises(DamagedError, match="holds as bytes"):
-            checkpoint["held"].read()
+    with (
+        loadstone.open(torch_bytes({"held": FILES["torch"][:-100]})) as checkpoint,
+        pytest.raises(DamagedError, match="holds as bytes"),
+    ):
+        checkpoint["held"].read()
 
 
 def test_a_model_that_is_only_unknown_bytes_is_not_an_empty_checkpoint():

@@ -30,11 +30,13 @@ def _without_secrets(arguments: list[str]) -> Iterator[None]:
     """click quotes an argument that it cannot place, which may be a URL with a password."""
     try:
         yield
-    except click.ClickException as error:
-        for argument in arguments:
-            error.message = error.message.replace(argument, public(argument))
-        error.message = hide_secrets(error.message)
-        raise
+    except click.UsageError as error:
+        if not any(":/" in argument for argument in arguments):
+            raise
+        message = error.format_message()
+        for argument in filter(lambda argument: ":/" in argument, arguments):
+            message = message.replace(argument, public(argument))
+        raise click.UsageError(hide_secrets(message), error.ctx) from None
 
 
 class _Commands(click.Group):

@@ -143,8 +143,8 @@ def _require_modest(file: Input, events: Any) -> None:
     """Hold a document to the limits before it is built, counting an alias as all it stands for."""
     import yaml
 
-    sizes: dict[str, int] = {}
-    above: list[tuple[str, int]] = []  # each open container's anchor, and the count before it
+    sizes: dict[str | None, int] = {}
+    above: list[tuple[str | None, int]] = []  # each open container's anchor, and the count so far
     usage = file.usage
     for event in events:
         cost = _YAML_EVENT_COST

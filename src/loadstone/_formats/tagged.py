@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import json
 import math
-import os
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees.naming import LONE_TENSOR, SCALARS, join, unique
 from loadstone._trees.plain import is_versions
+from loadstone._trees.standard import make_path
 from loadstone._trees.values import TIME_TYPES, FieldTuple, is_instance, is_path, is_time
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
@@ -157,9 +157,9 @@ def decode(data: Any, tensor: TensorMaker) -> Any:
             little = np.frombuffer(bytes.fromhex(digits), dtype.carrier.newbyteorder("<"))
             return little.astype(dtype.carrier).view(dtype.numpy).reshape(())[()]
         case {"posix_path": str(text)}:
-            return _decode_path(text, is_windows=False)
+            return make_path((text,), is_windows=False)
         case {"windows_path": str(text)}:
-            return _decode_path(text, is_windows=True)
+            return make_path((text,), is_windows=True)
     for tag in TIME_TYPES:
         if tag in data:
             return _decode_time(tag, data[tag])
@@ -167,14 +167,6 @@ def decode(data: Any, tensor: TensorMaker) -> Any:
         if type(data.get(tag)) is list:
             return _decode_container(tag, data, tensor)
     raise ValueError("a value has no known tag")
-
-
-def _decode_path(text: str, is_windows: bool) -> Any:
-    import pathlib
-
-    if is_windows == (os.name == "nt"):
-        return pathlib.Path(text)
-    return pathlib.PureWindowsPath(text) if is_windows else pathlib.PurePosixPath(text)
 
 
 def _decode_time(tag: str, data: Any) -> Any:

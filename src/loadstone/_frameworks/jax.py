@@ -90,7 +90,8 @@ class _Jax(Framework):
     def replacement(self, new: Any, old: Any) -> Any:
         if not _is_key(old) and old.weak_type and new.dtype == old.dtype:
             # A weak array takes the dtype of what it meets, so a strong one would change the run.
-            return jax.lax.convert_element_type(new, type(old.dtype.type().item()))
+            convert = jax.lax.convert_element_type_p.bind
+            return convert(new, new_dtype=new.dtype, weak_type=True, sharding=None)
         return super().replacement(new, old)
 
     def device_of(self, array: Any) -> Any:

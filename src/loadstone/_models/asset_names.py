@@ -42,7 +42,9 @@ _PATTERNS = re.compile(
     r"|(?!\.).*(tok|piece|spm|bpe|vocab|^sp\b).*\.model(\.v\d\w*)?"
     r"|(?!\.).*vocab.*\.(json|txt)"
     r"|tokenizer\.\d[\d.]*\.json"
-    r"|sentence_[\w-]+_config\.json",
+    r"|sentence_[\w-]+_config\.json"
+    # As transformers names a model's own code, which a config need not mention.
+    r"|(modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py",
     re.IGNORECASE,
 )
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.([\w.]*)[ \t]+import[ \t]+\(?([\w, \t]*)", re.M)

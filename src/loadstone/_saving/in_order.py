@@ -22,7 +22,7 @@ _WINDOW = 32 << 20  # read at once: a few pieces for each of the engine's thread
 class _Slab(NamedTuple):
     """Consecutive values of one placement."""
 
-    index: int
+    placement: int
     offset: int
     name: str
     node: Node
@@ -57,7 +57,7 @@ def _checksums(layout: Layout) -> list[int]:
         return []
     sums = [0] * len(layout.placements)
     for slab, values in _read(layout.placements, None):
-        sums[slab.index] = layout.crc.update(values, sums[slab.index])
+        sums[slab.placement] = layout.crc.update(values, sums[slab.placement])
     return sums
 
 

@@ -32,7 +32,7 @@ class _Cursor:
 
     def __init__(self, stored: Source, wrapping: int) -> None:
         self._stored, self._wrapping = stored, wrapping
-        self._decoder = zlib_ng.decompressobj(wrapping)
+        self._decoder: Any = zlib_ng.decompressobj(wrapping)
         self._used, self._ahead = 0, memoryview(b"")
         self.index = self.crc = 0
 

@@ -43,8 +43,8 @@ def url_hint(path: str) -> str:
     if re.match(r"[A-Za-z][\w+.-]+:/(?!/)", path):  # pathlib leaves one slash of the two
         url = public(path.replace(":/", "://", 1))
         return f" If you mean the URL {url}, pass it as a string, with both slashes."
-    url = repository_of_name(path)
-    return f" If you mean the Hugging Face Hub, write {url}" if url else ""
+    repository = repository_of_name(path)
+    return f" If you mean the Hugging Face Hub, write {repository}" if repository else ""
 
 
 def locate(source: Any) -> tuple[Folder, str, Root | None]:

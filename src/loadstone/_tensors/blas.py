@@ -14,7 +14,7 @@ from loadstone._numpy import np
 
 @cache
 def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+    from threadpoolctl import ThreadpoolController
 
     np.empty(0)  # NumPy has to have loaded its BLAS
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)

@@ -10,6 +10,7 @@ from loadstone._loading.open import open
 from loadstone._models.checkpoint import Checkpoint
 from loadstone._models.opening import SourceLike
 from loadstone._text import counted, quoted, some
+from loadstone._training.restoring.dispatch import DispatchingWalk
 from loadstone._training.restoring.exclusions import Exclusions
 from loadstone._training.restoring.findings import Findings, Later
 from loadstone._training.restoring.quantized import dequantized_for
@@ -124,7 +125,7 @@ def _plan_for_target(
 
     def plan(source: Checkpoint) -> _Planned:
         saved = Saved(source, None if recipe is None else apply_recipes(recipe, source))
-        walk = Walk(saved, Exclusions(exclude))
+        walk = DispatchingWalk(saved, Exclusions(exclude))
         return _Planned(walk, walk.plan(obj))
 
     try:

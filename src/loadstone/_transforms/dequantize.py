@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from loadstone._collector import no_collections
 from loadstone._models.model import Model
-from loadstone._models.opening import no_collections
 from loadstone._models.quantization.settings import without_settings
 from loadstone._models.quantization.weights import decode_weights
 from loadstone._models.replacing import replacing

@@ -15,6 +15,7 @@ from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
 from loadstone._trees.naming import SCALARS, children, join, unique
 from loadstone._trees.opaque import Opaque, brief, is_sequence, lone_value
+from loadstone._trees.standard import standard_value
 from loadstone._trees.values import FieldTuple, enum_value, fields_of, is_path, is_time
 
 AS_DICT = "Objects were written as dicts of their contents"
@@ -95,6 +96,9 @@ class Simplifier:
         return {} if result is _GONE else result
 
     def _visit(self, node: Any, path: str | None) -> Any:
+        if type(node) is Opaque and (value := standard_value(node)) is not None:
+            if _is_stored_as_is(value):
+                node = value
         below = None if isinstance(node, Tensor) else children(node)
         if below is None:
             if self._keep and path is not None and not self._keep(path):

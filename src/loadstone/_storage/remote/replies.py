@@ -106,7 +106,7 @@ class Reply:
         direct = getattr(response, "_fp", None)
         try:
             if not response.length_remaining or not isinstance(direct, http.client.HTTPResponse):
-                return response.readinto(buffer)  # type: ignore[arg-type]
+                return response.readinto(buffer)
             if count := direct.readinto(buffer):
                 response.length_remaining -= count
                 return count

@@ -143,7 +143,7 @@ class S3File(StoreFile):
             with super().request(start, end) as receive:
                 yield receive
             return
-        offset = 0
+        offset, piece = 0, receive_from(b"")
 
         def receive_stored(buffer: memoryview) -> int:
             nonlocal offset, piece
@@ -153,7 +153,6 @@ class S3File(StoreFile):
                 offset, count = stop, piece(buffer)
             return count
 
-        piece = receive_from(b"")
         receive = decoded(receive_stored, self._codings, self.label)
         skip(receive, start)
         yield receive

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadstone._training.restoring.findings import Later, Place
-from loadstone._training.restoring.values import refill
+from loadstone._training.restoring.values import refill, set_attribute
+from loadstone._training.restoring.walk import Walk
 from loadstone._trees import live
 from loadstone._trees.naming import join
 from loadstone._trees.values import fields_of
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.walk import Walk
 
 
 def mapping(walk: Walk, node: Mapping[Any, Any], path: str | None, place: Place) -> Later:
@@ -87,10 +85,3 @@ def instance(walk: Walk, node: Any, path: str | None) -> Later:
         return target
 
     return finish
-
-
-def set_attribute(node: Any, name: str, value: Any) -> None:
-    if name in getattr(node, "__dict__", ()):
-        vars(node)[name] = value
-    else:
-        object.__setattr__(node, name, value)  # a slot, perhaps a frozen one

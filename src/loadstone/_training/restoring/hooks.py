@@ -7,24 +7,22 @@ hooks accept before anything changes, they are first run on a copy.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadstone._errors import LoadstoneError, MismatchError
 from loadstone._frameworks import framework_of, torch_modules
 from loadstone._tensors.tensor import Tensor, dtype_of
 from loadstone._text import some
 from loadstone._training.restoring.findings import Later
+from loadstone._training.restoring.module_keys import ModuleKeys
 from loadstone._trees.rebuild import rebuild
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.modules import ModulePlan
 
 Outcome = tuple[set[str], set[str]]
 """The missing keys and the unexpected ones."""
 
 
 class HookedPart:
-    def __init__(self, whole: ModulePlan, name: str, module: Any) -> None:
+    def __init__(self, whole: ModuleKeys, name: str, module: Any) -> None:
         self._whole, self._name, self._module = whole, name, module
         self.prefix = torch_modules.prefix_of(name)
         self._own = {key for key in whole.template if key.startswith(self.prefix)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadstone._frameworks import framework_of
 from loadstone._tensors.tensor import Tensor
@@ -11,13 +11,11 @@ from loadstone._training.restoring import containers, paddle_optimizers, torch_o
 from loadstone._training.restoring.findings import Later, Place, constant, then
 from loadstone._training.restoring.saved import ABSENT
 from loadstone._training.restoring.values import stays
+from loadstone._training.restoring.walk import Walk
 from loadstone._trees import live
 from loadstone._trees.naming import LONE_TENSOR, LONE_VALUE, children, join
 from loadstone._trees.rebuild import rebuild
 from loadstone._trees.values import is_instance
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.walk import Walk
 
 
 def generator(walk: Walk, node: Any, own: live.Generator, path: str | None, place: Place) -> Later:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadstone._frameworks import framework_of, get_framework
 from loadstone._tensors.tensor import node_of
 from loadstone._training.restoring.findings import Later, call_all
 from loadstone._training.restoring.saved import ABSENT
+from loadstone._training.restoring.walk import Walk
 from loadstone._trees.naming import join
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.walk import Walk
 
 _PADDLE_NAME = re.compile(r".+?_\d+\.[a-z]_\d+")
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadstone._text import quoted
+from loadstone._training.restoring.walk import Walk
 from loadstone._trees.naming import join
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.walk import Walk
 
 Groups = list[list[Any]]
 Pairing = list[tuple[int, list[Any]]]

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from loadstone._models.checkpoint import Checkpoint, model_of
 from loadstone._tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.walk import Walk
+from loadstone._training.restoring.walk import Walk
 
 
 def dequantized_for(checkpoint: Checkpoint, walk: Walk | None) -> Checkpoint | None:

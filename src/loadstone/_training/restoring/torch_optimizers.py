@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadstone._frameworks import framework_of, get_framework, torch_distributed
 from loadstone._tensors.tensor import Tensor, dtype_of
 from loadstone._training.restoring.findings import Later, call_all, constant
 from loadstone._training.restoring.parameters import pair_parameters
 from loadstone._training.restoring.saved import ABSENT
+from loadstone._training.restoring.walk import Walk
 from loadstone._trees.naming import join
-
-if TYPE_CHECKING:
-    from loadstone._training.restoring.walk import Walk
 
 # What the optimizers of torch.optim keep for each element of a parameter.
 _ELEMENTWISE = {

@@ -106,3 +106,10 @@ def refill(container: Any, content: Any) -> Any:
     else:
         return content
     return container
+
+
+def set_attribute(node: Any, name: str, value: Any) -> None:
+    if name in getattr(node, "__dict__", ()):
+        vars(node)[name] = value
+    else:
+        object.__setattr__(node, name, value)  # a slot, perhaps a frozen one

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from loadstone._frameworks import RANDOM_KEY, Framework, framework_of, get_framework
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import quoted
-from loadstone._training.restoring import containers, owners
 from loadstone._training.restoring.comparing import same_at
 from loadstone._training.restoring.exclusions import Exclusions
 from loadstone._training.restoring.findings import Findings, Later, Place, constant, once, then
 from loadstone._training.restoring.saved import ABSENT, Saved
 from loadstone._training.restoring.tensors import Tensors
-from loadstone._training.restoring.values import REFILLABLE, can_grow, refill, retyped, stays
-from loadstone._trees import configs, live
+from loadstone._training.restoring.values import (
+    REFILLABLE,
+    can_grow,
+    refill,
+    retyped,
+    set_attribute,
+    stays,
+)
 from loadstone._trees.naming import LONE_TENSOR, LONE_VALUE, SCALARS, join, unique
 from loadstone._trees.plain import is_plain_array
 from loadstone._trees.rebuild import rebuild
@@ -146,7 +150,7 @@ class Walk:
             def finish() -> None:
                 for (name, old), part in zip(parts.items(), inner, strict=True):
                     if (new := part()) is not old:
-                        containers.set_attribute(array, name, new)
+                        set_attribute(array, name, new)
 
             return then(array, finish)
         self.saved.use(path)
@@ -159,58 +163,12 @@ class Walk:
         return then(array, lambda: framework.fill_wrapper(array, values()))
 
     def _compound(self, node: Any, path: str | None, place: Place) -> Later:
-        if configs.is_config(node):
-            return self._config(node, path, place)
-        generator = live.generator_of(node)
-        if generator or live.has_state_dict(node):
-            if self._is_planned(node, path):
-                return constant(node)
-            if generator:
-                return owners.generator(self, node, generator, path, place)
-            return owners.stateful(self, node, path)
-        if path is not None and live.is_plain(node) and not self._is_partly_excluded(node, path):
-            return self._value(node, path, place)
-        if isinstance(node, Mapping):
-            return containers.mapping(self, node, path, place)
-        if isinstance(node, live.SEQUENCES):
-            return containers.sequence(self, node, path, place)
-        if isinstance(node, Tensor):
-            self.problem(path, "a lazy Tensor cannot be filled. Pass the live one.")
-            return constant(node)
-        if not isinstance(node, (*live.NEVER_SEARCHED, enum.Enum)) and live.attributes_of(node):
-            if path is None or live.is_kept(node) or self.saved.under(path):
-                return containers.instance(self, node, path)
-        if path is None:
-            self.problem(path, f"this {type(node).__name__} has no state to fill.")
-        elif place is Place.GIVEN and not callable(node):
-            return self._value(node, path, place)
-        return constant(node)
+        """Plan for whatever is neither a scalar nor a tensor."""
+        raise NotImplementedError
 
-    def _is_planned(self, node: Any, path: str | None) -> bool:
-        """An object with its own state is restored by its first path. It cannot be split in two."""
-        if id(node) not in self._first_paths:
-            if not self.exclusions.covers(path):
-                self._first_paths[id(node)] = path
-            return False
-        if self._differs_from_first(node, path):
-            first = self._first_paths[id(node)] or "the state"
-            self.findings.conflicts.append(
-                f"{quoted(first)} and {quoted(path or '')} are one {type(node).__name__} here, but "
-                "differ in the checkpoint."
-            )
-        self.saved.use_all(path)
-        return True
-
-    def _is_partly_excluded(self, node: Any, path: str) -> bool:
-        if not self.exclusions.globs or not isinstance(node, (dict, *live.SEQUENCES)):
-            return False
-        covers = self.exclusions.covers
-        return not covers(path) and any(map(covers, self.saved.under(path)))
-
-    def _config(self, node: Any, path: str | None, place: Place) -> Later:
-        current = configs.values_of(node)
-        values = self.visit(current, path, place)
-        return then(node, lambda: configs.update(node, values()))
+    def state(self, template: Any, path: str | None) -> Later:
+        """Plan for a state dict that may have gained entries since its object was new."""
+        raise NotImplementedError
 
     def _value(self, node: Any, path: str | None, place: Place) -> Later:
         """A plain value gives way to what was saved in its place, which may have grown tensors."""
@@ -269,6 +227,3 @@ class Walk:
             return next((value for value in values if value is not None), None)
 
         return lambda: rebuild(saved, array, revive)
-
-    def state(self, template: Any, path: str | None) -> Later:
-        return owners.state(self, template, path)

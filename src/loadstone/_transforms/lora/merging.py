@@ -64,7 +64,7 @@ def _scaled_sources(lora: Any) -> list[tuple[SourceLike, float]]:
     items = lora if isinstance(lora, list | tuple) and not _is_pair(lora) else [lora]
     pairs = [(item[0], float(item[1])) if _is_pair(item) else (item, 1.0) for item in items]
     for source, scale in pairs:
-        kinds = str | os.PathLike | bytes | bytearray | memoryview | Mapping
+        kinds = (str, os.PathLike, bytes, bytearray, memoryview, Mapping)
         if not isinstance(source, kinds) and not hasattr(source, "read"):
             raise TypeError(
                 "lora takes an adapter, or a list of adapters or (adapter, scale) pairs, not "
