@@ -8,7 +8,7 @@ LLAMA_CPP_FOLDER ?= .llama-cpp
 
 KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
 
-.PHONY: demo test test-slow test-portable test-oldest test-sanitized lint bench fuzz
+.PHONY: demo test test-slow test-gpu test-portable test-oldest test-sanitized lint bench fuzz
 .PHONY: test-llama-cpp test-llama-cpp-slow
 
 # The demo's environment holds loadstone and its dependencies, and no framework.
@@ -33,6 +33,9 @@ test: $(VENV)/ready
 
 test-slow: $(VENV)/ready
 	$(PYTEST) -m slow
+
+test-gpu: $(VENV)/ready
+	$(PYTEST) -rs tests/test_gpu.py
 
 test-portable: $(VENV)/ready
 	$(PYTEST) -n 2 --portable $(TESTS)

@@ -73,7 +73,7 @@ def measure(row: Row, data: Path, runs: int) -> Result:
             shutil.rmtree(out, ignore_errors=True)
             out.mkdir()
             os.sync()
-            _set_cache(source, cold=row.cold)
+            set_cache(source, cold=row.cold)
             if isinstance(contender, Command):
                 _child("touch", touch_memory)
                 arguments = [a.format(source=source, out=out) for a in contender.arguments]
@@ -93,7 +93,7 @@ def touch_memory() -> None:
     np.ones(6 << 30, np.uint8)
 
 
-def _set_cache(source: Path, *, cold: bool) -> None:
+def set_cache(source: Path, *, cold: bool) -> None:
     files = source.rglob("*") if source.is_dir() else source.parent.glob(f"{source.name}*")
     buffer = bytearray(1 << 22)
     for path in filter(Path.is_file, files):

@@ -99,7 +99,7 @@ def test_bad_arguments_are_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match="keep is at least 1"):
         Checkpointer(tmp_path, keep=0)
     with pytest.raises(ValueError, match="local path"):
-        Checkpointer("s3://bucket/run")
+        Checkpointer("hf://org/run")
     with pytest.raises(ValueError, match="from 0 up"):
         Checkpointer(tmp_path).save(-1, {})
     with pytest.raises(loadstone.MismatchError, match="'f' is a function"):

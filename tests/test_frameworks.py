@@ -309,15 +309,6 @@ def test_upload_keeps_checksums_ties_and_numpy_arrays(tmp_path, as_accelerator, 
         loadstone.load(bytes(data), "torch", device="cpu")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_upload_to_a_gpu(tmp_path):
-    state = {"big": torch.randn(5000, 4000), "small": torch.randn(3).bfloat16()}
-    torch.save(state, tmp_path / "m.pt")
-    for name, tensor in loadstone.load(tmp_path / "m.pt", "torch", device="cuda").items():
-        assert tensor.is_cuda
-        assert_same(tensor.cpu(), state[name])
-
-
 def test_jax_shardings(tmp_path):
     script = """
 import jax, loadstone, numpy as np

@@ -9,4 +9,10 @@ from loadstone._loading import load as _load  # noqa: F401
 
 __version__ = "0.1.0"
 
-__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, _names = _lazy_loader.attach_stub(__name__, __file__)
+# `import *` and tools that look at every name must not import Lightning.
+__all__ = [name for name in _names if name != "lightning"]
+
+
+def __dir__() -> list[str]:
+    return __all__.copy()

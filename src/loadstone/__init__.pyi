@@ -1,5 +1,6 @@
 # The public names. lazy-loader reads this file, and imports each name on first use.
 
+from . import lightning as lightning
 from ._errors import DamagedError as DamagedError
 from ._errors import FormatError as FormatError
 from ._errors import LimitError as LimitError

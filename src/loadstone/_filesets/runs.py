@@ -9,6 +9,8 @@ from typing import NamedTuple
 from loadstone._errors import DamagedError, MissingPartError
 from loadstone._filesets.listing import Listing
 from loadstone._filesets.rank_files import holds
+from loadstone._filesets.sharded import names as sharded
+from loadstone._storage.sinks import owners
 from loadstone._text import quoted
 
 _DEEPSPEED_TRACKER = "latest"
@@ -167,6 +169,8 @@ def _is_finished(step: Listing, name: str) -> bool:
         return not is_uncommitted(step)
     if not any(pattern.fullmatch(name) for pattern in (*_STEP_FILES, _STEP_FOLDER)):
         return _is_older_orbax_step(step)
+    if sharded.UNFINISHED in names or all(file.startswith(owners.PREFIX) for file in names):
+        return sharded.INDEX in names
     if any(file.endswith(".distcp") for file in names):
         return step.has(".metadata") or "__0.metadata" in names
     inner = _inner_folder(step)

@@ -20,7 +20,7 @@ from typing import Any
 #       If a file that was opened alone is one of its parts: the set, as a message would name it.
 #   assets_folder(listing) -> Listing | None
 #       Where the config and the tokenizer are, if not beside the parts.
-FILE_SETS: tuple[str, ...] = ("megatron", "dcp", "zero", "meta", "orbax", "fsdp")
+FILE_SETS: tuple[str, ...] = ("sharded", "megatron", "dcp", "zero", "meta", "orbax", "fsdp")
 
 
 def file_sets() -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from loadstone._errors import FormatError, LimitError, warn
@@ -30,14 +30,18 @@ class NewerVersionError(FormatError):
 
 
 @dataclass(frozen=True)
-class ScoredDocument(Document):
-    """A step of a training run, with the metric by which the best steps are kept."""
+class _AnnotatedDocument(Document):
+    fields: Fields = field(default_factory=dict)
 
-    metric: float | None = None
+
+def annotated(document: Document, fields: Fields) -> Document:
+    """With further fields for its entry."""
+    return _AnnotatedDocument(**vars(document), fields=fields)
 
 
 def scored(document: Document, metric: float | None) -> Document:
-    return ScoredDocument(**vars(document), metric=metric)
+    """A step of a training run, with the metric by which the best steps are kept."""
+    return document if metric is None else annotated(document, {"metric": repr(metric)})
 
 
 def metric_of(fields: Fields) -> float | None:
@@ -53,8 +57,8 @@ def describe(document: Document) -> Fields:
     Raises LimitError for what the default limits would not read back.
     """
     fields: Fields = {"ties": document.ties} if document.ties else {}
-    if isinstance(document, ScoredDocument) and document.metric is not None:
-        fields["metric"] = repr(document.metric)
+    if isinstance(document, _AnnotatedDocument):
+        fields |= document.fields
     if not document.is_flat or any(map(tagged.is_random_key, document.tensors.values())):
         encoder = tagged.Encoder()
         fields["tree"] = encoder.encode(document.tree)
@@ -88,12 +92,7 @@ def parse(text: Any, file: Input) -> Fields:
         raise file.damaged(f"its {KEY} metadata has no version")
     # From version 2 on, the number is one of the fields that the seal covers.
     version = fields.pop("version") if fields["version"] == 1 else fields["version"]
-    if version > VERSION:
-        raise NewerVersionError(
-            file.label,
-            f"it was written by a newer loadstone (metadata version {version}; this one reads up "
-            f"to {VERSION}). Upgrade loadstone.",
-        )
+    require_known(version, file.label)
     tables = [fields.get(key, {}) for key in ("ties", "checksums")]
     if version < 1 or not all(
         isinstance(table, dict) and all(type(value) is str for value in table.values())
@@ -102,6 +101,15 @@ def parse(text: Any, file: Input) -> Fields:
         raise file.damaged(f"its {KEY} metadata makes no sense")
     _check_limits(fields, file)
     return fields
+
+
+def require_known(version: int, label: str) -> None:
+    if version > VERSION:
+        raise NewerVersionError(
+            label,
+            f"it was written by a newer loadstone (metadata version {version}; this one reads up "
+            f"to {VERSION}). Upgrade loadstone.",
+        )
 
 
 def _check_limits(fields: Fields, file: Input) -> None:

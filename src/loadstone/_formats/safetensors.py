@@ -55,9 +55,17 @@ def header_size(file: Input) -> int | None:
 
 
 def read(file: Input) -> Contents | None:
-    size = header_size(file)
-    if size is None:
+    if header_size(file) is None:
         return None
+    tensors, fields, metadata = read_stored(file)
+    for alias in _aliases(metadata, tensors):
+        fields.setdefault("ties", {})[alias] = metadata.pop(alias)
+    return Contents("safetensors", entry.tree_of(fields, tensors, file), metadata)
+
+
+def read_stored(file: Input) -> tuple[dict[str, Tensor], entry.Fields, dict[str, Any]]:
+    """Of a safetensors file: its tensors, the fields of its entry, and its other metadata."""
+    size = int.from_bytes(file.head[:8], "little")
     header = parse_header(file, size)
     metadata = header.pop(METADATA, None)
     if not isinstance(metadata, dict | None):
@@ -69,9 +77,7 @@ def read(file: Input) -> Contents | None:
         tensors = _usual_tensors(file, header, 8 + size)
     if tensors is None:
         tensors = _any_tensors(file, header, fields, 8 + size)
-    for alias in _aliases(metadata, tensors):
-        fields.setdefault("ties", {})[alias] = metadata.pop(alias)
-    return Contents("safetensors", entry.tree_of(fields, tensors, file), metadata)
+    return tensors, fields, metadata
 
 
 def _usual_tensors(file: Input, header: dict[str, Any], start: int) -> dict[str, Tensor] | None:

@@ -7,7 +7,7 @@ import json
 import math
 import struct
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from loadstone._dtypes import DTYPES
@@ -117,6 +117,26 @@ def _encode_value(value: Any) -> Any:
     carrier = DTYPES[value.dtype.name].carrier
     little = np.asarray(value).view(carrier).astype(carrier.newbyteorder("<"))
     return {"numpy": [value.dtype.name, little.tobytes().hex()]}
+
+
+def differences(a: Any, b: Any, path: str | None = None) -> Iterator[str]:
+    """The paths at which two encoded trees both have a value, and not the same one."""
+    ours, theirs = _entries(a), _entries(b)
+    if ours is None or theirs is None:
+        if a != b and path is not None:
+            yield path
+        return
+    for key, value in ours.items():
+        if key in theirs and value != theirs[key]:
+            yield from differences(value, theirs[key], join(path, key))
+
+
+def _entries(data: Any) -> dict[Any, Any] | None:
+    """The items of an encoded mapping whose keys are text or numbers."""
+    tag = next(iter(data), None) if type(data) is dict else None
+    if tag not in (*_MAPPINGS, "fields") or any(type(key) is dict for key in data[tag][::2]):
+        return None
+    return dict(zip(data[tag][::2], data[tag][1::2], strict=True))
 
 
 def decode(data: Any, tensor: TensorMaker) -> Any:

@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from loadstone._dtypes import DType
 from loadstone._errors import MismatchError, UsageError
@@ -30,6 +30,26 @@ Piece = tuple[tuple[Any, ...], Array]
 
 Wait = Callable[[], None]
 """Returns once a device has done some work that was queued for it."""
+
+
+class Shard(NamedTuple):
+    origin: tuple[int, ...]
+    """The index of its first element in the whole."""
+    array: Any
+    replica: int
+    """Which of the copies of these values it is."""
+
+
+class LocalShards(NamedTuple):
+    """What this process holds of an array that is spread over several."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    shards: list[Shard]
+    replicas: int
+    identity: Hashable
+    spans_job: bool
+    """If not, the ranks outside its mesh may hold a copy that it knows nothing of."""
 
 
 class Framework:
@@ -99,6 +119,22 @@ class Framework:
 
     def describe(self, array: Any) -> tuple[tuple[int, ...], DType]:
         """The shape and dtype. Raises MismatchError if the array cannot be stored."""
+        raise NotImplementedError
+
+    def is_sharded(self, array: Any) -> bool:
+        """Whether the array is spread over the processes of a job."""
+        return False
+
+    def local_shards(self, array: Any) -> LocalShards:
+        """For an array that `is_sharded`."""
+        raise NotImplementedError
+
+    def shard_places(self, array: Any) -> list[tuple[tuple[range, ...], Any]] | None:
+        """The box and the device of each part, if a new array like this one is made in parts."""
+        return None
+
+    def from_shards(self, like: Any, shards: list[Any]) -> Any:
+        """From an array for each of its `shard_places`."""
         raise NotImplementedError
 
     def encoding(self, array: Any) -> str | None:

@@ -6,13 +6,14 @@ import bisect
 import contextlib
 import functools
 from collections.abc import Iterable
+from math import prod
 from typing import Any
 
 import jax
 
 from loadstone._dtypes import DTYPES, DType
 from loadstone._errors import MismatchError, UsageError
-from loadstone._frameworks import RANDOM_KEY, Framework, Piece
+from loadstone._frameworks import RANDOM_KEY, Framework, LocalShards, Piece, Shard
 from loadstone._numpy import Array, np
 
 _MISSING = ("complex32", "float6_e2m3fn", "float6_e3m2fn")
@@ -70,11 +71,42 @@ class _Jax(Framework):
             return self.describe(jax.random.key_data(array))
         if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
             raise MismatchError("its devices hold partial sums. Reshard it to reduce them first.")
-        if not array.is_fully_addressable and not array.is_fully_replicated:
-            raise MismatchError("part of the array is in other processes. Gather it first.")
         if array.dtype.name not in DTYPES:
             raise MismatchError(f"{array.dtype} cannot be stored. Cast it to another dtype.")
         return tuple(array.shape), DTYPES[array.dtype.name]
+
+    def is_sharded(self, array: Any) -> bool:
+        if isinstance(array, jax.core.Tracer) or array.is_deleted():
+            return False
+        return not array.is_fully_addressable and not array.is_fully_replicated
+
+    def local_shards(self, array: Any) -> LocalShards:
+        (shape, dtype), data = self.describe(array), self.hold(array)
+        shards = [
+            Shard(tuple(part.start or 0 for part in shard.index), shard.data, shard.replica_id)
+            for shard in data.addressable_shards
+        ]
+        held = prod(data.sharding.shard_shape(shape)) * len(data.sharding.device_set)
+        replicas = held // prod(shape) if held else 1
+        spans_job = len(data.sharding.device_set) == jax.device_count()
+        return LocalShards(shape, dtype, shards, replicas, id(array), spans_job)
+
+    def shard_places(self, array: Any) -> list[tuple[tuple[range, ...], Any]] | None:
+        if array.is_fully_addressable:
+            return None
+        data = self.hold(array)
+        indexes = data.sharding.addressable_devices_indices_map(data.shape)
+        return [
+            (tuple(range(size)[part] for size, part in zip(data.shape, index, strict=True)), device)
+            for device, index in indexes.items()
+        ]
+
+    def from_shards(self, like: Any, shards: list[Any]) -> Any:
+        data = self.hold(like)
+        dtype = shards[0].dtype if shards else data.dtype
+        return jax.make_array_from_single_device_arrays(
+            data.shape, data.sharding, shards, dtype=dtype
+        )
 
     def encoding(self, array: Any) -> str | None:
         return f"{RANDOM_KEY}{jax.random.key_impl(array)}" if _is_key(array) else None

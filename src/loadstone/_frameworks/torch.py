@@ -11,7 +11,14 @@ import torch
 from loadstone._codecs.bits import unpack
 from loadstone._dtypes import DTYPES, FLOAT32, DType
 from loadstone._errors import MismatchError, UsageError
-from loadstone._frameworks import Framework, Wait, torch_distributed, torch_streams
+from loadstone._frameworks import (
+    Framework,
+    LocalShards,
+    Shard,
+    Wait,
+    torch_distributed,
+    torch_streams,
+)
 from loadstone._frameworks.memory import repeats
 from loadstone._numpy import Array
 
@@ -110,6 +117,22 @@ class _Torch(Framework):
         if array.dtype not in _OURS:
             raise MismatchError(f"{array.dtype} cannot be stored. View it as an integer dtype.")
         return shape, _OURS[array.dtype]
+
+    def is_sharded(self, array: Any) -> bool:
+        return torch_distributed.is_distributed(array)
+
+    def local_shards(self, array: Any) -> LocalShards:
+        local, held = torch_distributed.local_part(array)
+        replica, replicas = torch_distributed.replica_of(array)
+        shards = [
+            Shard(origin, local[index], replica)
+            for origin, index in torch_distributed.tiles_of(held)
+        ]
+        # An empty part has no address to tell it by.
+        identity = self.identity(local) if local.numel() else id(array)
+        spans_job = array.device_mesh.size() == torch.distributed.get_world_size()
+        shape, dtype = tuple(array.shape), self.describe(local)[1]
+        return LocalShards(shape, dtype, shards, replicas, identity, spans_job)
 
     def encoding(self, array: Any) -> str | None:
         if array.is_quantized:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from loadstone._errors import MismatchError
@@ -44,6 +46,26 @@ def local_part(array: Any) -> tuple[Any, list[Spans]]:
             f"{array.placements} give {shape}. Shard it as torch.chunk does."
         )
     return local, held
+
+
+def tiles_of(held: list[Spans]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
+    """For each box that a rank holds: where it starts in the whole, and its index in the part."""
+    axes = []
+    for spans in held:
+        ends = itertools.accumulate(map(len, spans))
+        pairs = zip(spans, ends, strict=True)
+        axes.append([(span.start, slice(end - len(span), end)) for span, end in pairs])
+    for tile in itertools.product(*axes):
+        yield tuple(start for start, _ in tile), tuple(part for _, part in tile)
+
+
+def replica_of(array: Any) -> tuple[int, int]:
+    """Which of the copies of its part this rank holds, and how many there are."""
+    mesh, replica, replicas = array.device_mesh, 0, 1
+    for axis, rank in enumerate(mesh.get_coordinate() or ()):
+        if array.placements[axis].is_replicate():
+            replica, replicas = replica * mesh.size(axis) + rank, replicas * mesh.size(axis)
+    return replica, replicas
 
 
 def _chunk(spans: Spans, rank: int, world: int) -> Spans:

@@ -14,7 +14,7 @@ from loadstone._models.history import History, Names
 from loadstone._storage.base import Root
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
-from loadstone._trees.contents import Records
+from loadstone._trees.contents import ByRank, Records
 from loadstone._trees.naming import name_extras, name_tensors
 from loadstone._trees.rebuild import rebuild
 
@@ -50,6 +50,7 @@ class Model:
     """The config where no asset holds it: `Contents.config`."""
     layout: str | None = None
     part_of: str | None = None
+    by_rank: ByRank | None = None
     loader: Loader | None = None
     """The library that looks for weights of the name that these had."""
     components: Mapping[str, Model] = field(default_factory=dict)
@@ -83,6 +84,12 @@ class Model:
         if self.stored_config is not None:
             return self.stored_config
         return self.assets.json(self.config_name)
+
+    def names_by_rank(self) -> list[str]:
+        """Those of `by_rank` that are still in the model, without any prefix that was selected."""
+        prefix = self.history.prefix
+        names = self.by_rank.names if self.by_rank else ()
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def holding(self, tree: Any, history: History | None = None) -> Model:
         """The same model with other tensors."""

@@ -94,6 +94,7 @@ def _model(found: Assembled, listing: Listing, roots: list[Root]) -> Model:
         stored_config=contents.config,
         layout=contents.layout,
         part_of=contents.part_of,
+        by_rank=contents.by_rank,
         loader=loader,
     )
     if not found.components:

@@ -95,14 +95,20 @@ class Plan:
         self,
         *,
         executor: Executor | None = None,
-        progress: bool = False,
+        progress: bool | Advance = False,
         release: Callable[[], None] | None = None,
     ) -> None:
-        """`release` is called when all is read: Windows cannot replace a file that is open."""
+        """`progress` asks for a bar, or is told of the bytes.
+
+        `release` is called when all is read: Windows cannot replace a file that is open.
+        """
         old_files = tuple(file for name in self.sets for file in (name, name + INDEX))
         with self.target.sink(old_files) as sink:
-            with progress_bar(progress, self.target.name, self.nbytes) as advance:
-                self._write_weights(sink, executor, advance)
+            if callable(progress):
+                self._write_weights(sink, executor, progress)
+            else:
+                with progress_bar(progress, self.target.name, self.nbytes) as advance:
+                    self._write_weights(sink, executor, advance)
             for name, data in (self.assets | self.indexes).items():
                 sink.put(name, len(data), [data])
             if release:

@@ -57,6 +57,8 @@ class Planner:
         target = self.target
         if self.options.quantize is not None and target.suffix != GGUF:
             raise UsageError(target.label, "--quantize is for GGUF. End the name with .gguf.")
+        for name in model.names_by_rank():
+            self.notes.add("These differ from rank to rank, and one rank's were taken", name)
         with contextlib.closing(target.sink().folder()) as folder:
             if target.suffix == GGUF:
                 model = self._add_gguf(model)

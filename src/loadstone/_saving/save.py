@@ -12,6 +12,7 @@ from loadstone._saving.report import WriteReport
 from loadstone._saving.targets import TargetLike, parse_target
 from loadstone._sizes import parse_size
 from loadstone._tensors.resident import Resident
+from loadstone._tensors.sharded import any_sharded
 from loadstone._tensors.tensor import node_of
 from loadstone._transforms.state_dicts import as_state_dicts
 from loadstone._trees.collect import collect
@@ -28,6 +29,9 @@ def save(
     format: str | None = None,
 ) -> WriteReport:
     """Write tensors and plain values, atomically and with no pickled code.
+
+    If the tree holds DTensors or JAX arrays that span processes, call it on every rank with the
+    same folder. Each rank writes its own part, and returns once all parts are durable.
 
     Args:
         tree: Any nesting of containers, plain values, tensors, arrays and objects with state. A
@@ -54,13 +58,17 @@ def save(
     if is_checkpoint:
         model = as_state_dicts(model_of(tree))
     else:
-        model = Model.in_memory(collect(tree, notes))
+        model = Model.in_memory(collect(tree, notes, sharded=True))
     options = Options(
         max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
         tied=tied,
         metadata=metadata,
         is_torch=not is_checkpoint and _has_torch_tensors(model),
     )
+    if any_sharded(model.tensors.values()):
+        from loadstone._saving.sharded.saving import save_sharded
+
+        return save_sharded(model, place, options, notes)
     planner = Planner(place, options, notes)
     report = planner.add(model)
     planner.plan.write()
@@ -68,5 +76,5 @@ def save(
 
 
 def _has_torch_tensors(model: Model) -> bool:
-    nodes = map(node_of, model.tensors.values())
-    return any(isinstance(node, Resident) and node._framework.name == "torch" for node in nodes)
+    leaves = (leaf for tensor in model.tensors.values() for leaf in node_of(tensor).leaves())
+    return any(isinstance(leaf, Resident) and leaf.framework.name == "torch" for leaf in leaves)

@@ -34,6 +34,10 @@ class Folder:
         """Whether there is a file of that name."""
         return False
 
+    def version(self, name: str) -> str | None:
+        """What changes whenever that file does. None if there is no such file."""
+        return None
+
     def child(self, name: str) -> Folder | None:
         """The folder of that name, if there is one."""
         return None
@@ -85,6 +89,15 @@ class LocalFolder(Folder):
     def has(self, name: str) -> bool:
         mode = self._mode(name)
         return bool(mode) and not stat.S_ISDIR(mode)
+
+    def version(self, name: str) -> str | None:
+        if not self.has(name):
+            return None
+        try:
+            status = os.stat(self.locate(name))
+        except OSError as error:
+            raise io_error(self.describe(name), "look at it", error) from error
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def child(self, name: str) -> Folder | None:
         return type(self)(self.describe(name), self) if stat.S_ISDIR(self._mode(name)) else None

@@ -9,6 +9,7 @@ from loadstone._engine.boxes import Box, index_of
 from loadstone._engine.buffers import copy
 from loadstone._engine.node import Node
 from loadstone._engine.reader import Reader
+from loadstone._errors import MismatchError
 from loadstone._frameworks import Framework
 from loadstone._numpy import Array
 
@@ -19,6 +20,11 @@ class Resident(Node):
     __slots__ = ("_framework", "_held", "_identity", "array")
 
     def __init__(self, array: Any, framework: Framework) -> None:
+        if framework.is_sharded(array):
+            raise MismatchError(
+                "part of it is in other processes. Gather it first, or save it to a folder from "
+                "every rank."
+            )
         self.array, self._framework = array, framework
         self._held = array
         self.shape, self.dtype = framework.describe(array)

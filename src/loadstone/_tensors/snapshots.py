@@ -14,6 +14,7 @@ from loadstone._engine.sweep import Named, read_into
 from loadstone._frameworks import Framework
 from loadstone._numpy import Array
 from loadstone._tensors.resident import Resident
+from loadstone._tensors.sharded import Sharded
 from loadstone._tensors.tensor import Tensor, derive, node_of
 
 _SMALLEST_SLAB = 2 << 20
@@ -56,7 +57,7 @@ class Snapshot:
 
     def __init__(self, before: Snapshot | None) -> None:
         self._spare: dict[tuple[Shape, DType, bool], list[_Copy]] = {}
-        self._copies: dict[Hashable, _Copy] = {}
+        self._copies: dict[Hashable, Node] = {}
         self._used: dict[tuple[Shape, DType, bool], list[_Copy]] = {}
         self._pinned = _PinnedMemory()
         self._reads: list[tuple[Named, Array]] = []
@@ -66,16 +67,23 @@ class Snapshot:
 
     def add(self, tensor: Tensor) -> Tensor:
         """The copy, which has no values until `take`. Tied tensors share one."""
-        node = node_of(tensor)
-        if (identity := node.identity()) not in self._copies:
-            on_device = _on_device(node)
-            copy = self._copies[identity] = self._room_for(node, on_device)
-            if on_device:
-                downloads = self._downloads.setdefault(on_device.framework, [])
-                downloads.append((on_device.array, copy.array))
-            else:
-                self._reads.append(((tensor._name, node), copy.array))
-        return derive(tensor, self._copies[identity])
+        return derive(tensor, self._copy_of(tensor._name, node_of(tensor)))
+
+    def _copy_of(self, name: str | None, node: Node) -> Node:
+        if (identity := node.identity()) in self._copies:
+            return self._copies[identity]
+        if isinstance(node, Sharded):
+            tiles = [(origin, self._copy_of(name, part)) for origin, part in node.tiles]
+            self._copies[identity] = node.with_tiles(tiles)
+            return self._copies[identity]
+        on_device = _on_device(node)
+        copy = self._copies[identity] = self._room_for(node, on_device)
+        if on_device:
+            downloads = self._downloads.setdefault(on_device.framework, [])
+            downloads.append((on_device.array, copy.array))
+        else:
+            self._reads.append(((name, node), copy.array))
+        return copy
 
     def _room_for(self, node: Node, on_device: Resident | None) -> _Copy:
         kind = node.shape, node.dtype, bool(on_device)

@@ -3,36 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
 from loadstone._errors import DamagedError, LoadstoneError, MissingFileError, UsageError, warn
+from loadstone._frameworks.jobs import Job, current_job
+from loadstone._models.checkpoint import Checkpoint
+from loadstone._saving.sharded.exchange import introduce
 from loadstone._saving.targets import PathLike
-from loadstone._tensors.snapshots import Snapshot
 from loadstone._text import some
-from loadstone._training.restore import restore_rounding
+from loadstone._training.restore import Restoration
+from loadstone._training.state import is_sharded
 from loadstone._training.steps.background import Background
+from loadstone._training.steps.headers import Header, Kind
 from loadstone._training.steps.ledger import Ledger
-from loadstone._training.steps.local import LocalSteps
+from loadstone._training.steps.ranks import agreeing
 from loadstone._training.steps.retention import Retention
-from loadstone._training.steps.store import Kind, StepStore
+from loadstone._training.steps.store import Steps
+from loadstone._training.steps.writer import StepWriter
 from loadstone._transforms.select import Globs
 from loadstone._trees.filling import filling
 from loadstone._trees.live import Stateless
 
 
 class Checkpointer(Stateless):
-    """Keeps the steps of a training run in a folder, as one safetensors file each.
+    """Keeps the steps of a training run in a folder, as safetensors files with checksums.
 
-    One process saves to a folder at a time, from any thread or signal handler. From its first
-    `save` on, a Checkpointer holds memory for one copy of the state. Whatever the arguments, it
-    keeps the last step that was finite, and removes no file that a Checkpointer did not write.
+    One job saves to a folder at a time, from any thread or signal handler. If the state is sharded,
+    every rank makes the same calls. From its first `save` on, a Checkpointer holds memory for one
+    copy of what it writes. Whatever the arguments, it keeps the last step that was finite, and
+    removes no file that a Checkpointer did not write.
 
     Args:
-        folder: Where the steps are. It is made by the first save.
+        folder: Where the steps are: a path, or a URL in an object store. The first save makes it.
         keep: How many of the last steps stay. None keeps every step.
         keep_every: Steps whose number is a multiple of this stay too.
         keep_best: So do this many steps with the best `metric`.
@@ -60,14 +67,15 @@ class Checkpointer(Stateless):
         mode: str = "min",
     ) -> None:
         self._retention = Retention(keep, keep_every, keep_best, mode)
-        self._store: StepStore = LocalSteps(folder)
+        self._store = Steps(folder)
         self._ledger = Ledger(self._store, self._retention)
         self._background = Background()
-        self._spare: list[Snapshot] = []
-        """The memory of a step that has been written. Taking it is one atomic `pop`."""
+        self._writer = StepWriter(self._ledger)
         self._warned = False
         self._highest: int | None = None
         """A step that no step in the folder was above, when it was saved."""
+        if job := current_job():
+            introduce(job)
         _backgrounds.add(self._background)
         weakref.finalize(self, _tell_unseen, self._background.failures)
 
@@ -89,18 +97,7 @@ class Checkpointer(Stateless):
         """
         step, score = _step_number(step), _score(metric)
         with self._background.turn():
-            self._background.wait()
-            snapshot = Snapshot(self._take_spare())
-            prepared = self._store.prepare(step, state, snapshot, score)
-            snapshot.take()
-
-            def write() -> None:
-                try:
-                    self._ledger.add(step, prepared)
-                finally:
-                    self._spare[:] = [snapshot]
-
-            self._background.start(write)
+            self._background.start(self._writer.prepare(step, state, score, self._background.wait))
             self._warn_of_later(step)
 
     def wait(self) -> None:
@@ -128,7 +125,7 @@ class Checkpointer(Stateless):
     def restore(
         self, state: Any, step: int | None = None, *, strict: bool = True, exclude: Globs = ()
     ) -> int | None:
-        """Fill the state from a step, which is checked in full before the state changes.
+        """Fill the state from a step, once all that will be read of it has been checked.
 
         Args:
             state: As for `loadstone.restore`.
@@ -151,26 +148,34 @@ class Checkpointer(Stateless):
             >>> start = checkpointer.restore({"model": model, "optimizer": optimizer}) or 0
         """
         parts = state.values() if isinstance(state, Mapping) else ()
+        job = current_job()
+        team = job if job and is_sharded(state) else None
         with self._background.turn(), filling([state, *parts]):
             self._background.wait()
             errors: list[LoadstoneError] = []
-            for number in self._candidates(step):
-                try:
-                    checkpoint = self._store.open(number)
-                except DamagedError as error:
-                    self._ledger.damaged.add(number)
-                    if step is not None:
-                        raise
-                    errors.append(error)
-                    warn(f"Step {number} is damaged, and was passed over. {error}")
-                    continue
-                self._ledger.damaged.discard(number)
-                with checkpoint:
-                    _, rounded = restore_rounding(state, checkpoint, strict, None, exclude)
-                if rounded:
+            plan = functools.partial(
+                Restoration, state, strict=strict, recipe=None, exclude=exclude
+            )
+            for number, header in self._candidates(step).items():
+                with contextlib.ExitStack() as files:
+                    try:
+                        restoration = self._checked(
+                            plan, number, team if header.is_folder else None, files
+                        )
+                    except DamagedError as error:
+                        self._ledger.damaged.add(number)
+                        if step is not None:
+                            raise
+                        errors.append(error)
+                        warn(f"Step {number} is damaged, and was passed over. {error}")
+                        continue
+                    self._ledger.damaged.discard(number)
+                    restoration.apply()
+                if restoration.rounded:
                     warn(
-                        f"Step {number} holds {some(rounded)} with more precision than the state "
-                        "does. They were rounded, so the run will not go on exactly as it would have."
+                        f"Step {number} holds {some(restoration.rounded)} with more precision than "
+                        "the state does. They were rounded, so the run will not go on exactly as "
+                        "it would have."
                     )
                 return number
             if errors:
@@ -181,7 +186,22 @@ class Checkpointer(Stateless):
                 ) from errors[0]
             return None
 
-    def _candidates(self, step: int | None) -> list[int]:
+    def _checked(
+        self,
+        plan: Callable[[Checkpoint], Restoration],
+        step: int,
+        team: Job | None,
+        files: contextlib.ExitStack,
+    ) -> Restoration:
+        """Ranks that share a step out check their own parts, and agree. Others check all of it."""
+        if team is None:
+            return plan(files.enter_context(self._store.open(step)))
+        with agreeing(team, self._store.label, step):
+            restoration = plan(files.enter_context(self._store.open(step, checked=False)))
+            restoration.check()
+        return restoration
+
+    def _candidates(self, step: int | None) -> dict[int, Header]:
         headers = self._store.headers()
         if step is None:
             # Beside steps of our own a foreign file is only in the way. Alone, it may be the run.
@@ -189,11 +209,11 @@ class Checkpointer(Stateless):
             for number in headers.keys() - own:
                 if own and number > max(own):
                     warn(f"Step {number} was passed over. {headers[number].error}")
-            return sorted(own or headers, reverse=True)
+            return {number: headers[number] for number in sorted(own or headers, reverse=True)}
         if (step := _step_number(step)) not in headers:
             there = some([str(number) for number in reversed(self._listed())]) or "none"
             raise MissingFileError(self._store.label, f"it has no step {step}. It has {there}.")
-        return [step]
+        return {step: headers[step]}
 
     def _listed(self) -> list[int]:
         return sorted(
@@ -201,12 +221,6 @@ class Checkpointer(Stateless):
             for step, header in self._store.headers().items()
             if header.kind in (Kind.SEALED, Kind.UNREADABLE) and step not in self._ledger.damaged
         )
-
-    def _take_spare(self) -> Snapshot | None:
-        try:
-            return self._spare.pop()
-        except IndexError:
-            return None
 
     def _warn_of_later(self, step: int) -> None:
         if self._warned or (self._highest is not None and step >= self._highest):
@@ -217,8 +231,9 @@ class Checkpointer(Stateless):
             if self._highest > step:
                 self._warned = True
                 warn(
-                    f"{self._store.label} already has step {self._highest}, which restore will take "
-                    f"before step {step}. If the later steps are from an abandoned run, remove them."
+                    f"{self._store.label} already has step {self._highest}, which restore will "
+                    f"take before step {step}. If the later steps are from an abandoned run, "
+                    "remove them."
                 )
 
     def __repr__(self) -> str:

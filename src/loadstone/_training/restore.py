@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from loadstone._errors import LoadstoneError, MismatchError, warn
+from loadstone._filesets.sharded.names import FORMAT as RANKS_FORMAT
 from loadstone._loading.open import open
 from loadstone._models.checkpoint import Checkpoint
 from loadstone._models.opening import SourceLike
+from loadstone._reports import Report
 from loadstone._text import counted, quoted, some
 from loadstone._training.restoring.dispatch import DispatchingWalk
 from loadstone._training.restoring.exclusions import Exclusions
@@ -23,8 +25,8 @@ from loadstone._trees.filling import filling
 _MOST_PROBLEMS = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class RestoreReport:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class RestoreReport(Report):
     """What `restore` put back, and what it did not.
 
     Example:
@@ -82,7 +84,7 @@ def restore(
         ('body',)
     """
     with open(source) as checkpoint:
-        return restore_rounding(obj, checkpoint, strict, recipe, exclude)[0]
+        return Restoration(obj, checkpoint, strict, recipe, exclude).apply()
 
 
 class _Planned(NamedTuple):
@@ -90,32 +92,43 @@ class _Planned(NamedTuple):
     finish: Later
 
 
-def restore_rounding(
-    obj: Any, checkpoint: Checkpoint, strict: bool, recipe: RecipeLike, exclude: Globs
-) -> tuple[RestoreReport, list[str]]:
-    """`restore`, which also gives the names of the tensors that lost precision."""
-    walk, finish = _plan_for_target(obj, checkpoint, recipe, as_globs(exclude))
-    found, saved = walk.findings, walk.saved
-    report = RestoreReport(
-        restored=tuple(dict.fromkeys(found.restored)),
-        missing=tuple(found.missing),
-        unexpected=(*saved.unused_tensors(), *found.unexpected),
-        ignored=saved.unused_values(),
-        cast=found.cast,
-        excluded=tuple(dict.fromkeys(found.excluded)),
-    )
-    _check(found, report, strict, saved.label)
-    _warn(walk, report)
-    with filling(walk.objects):
-        try:
-            walk.tensors.read()
-        except LoadstoneError as error:
-            if not walk.tensors.changed:
-                raise
-            cause = f"{error._cause} The state is now partly overwritten; restore it again."
-            raise type(error)(error._file, cause) from error
-        finish()
-    return report, found.rounded
+class Restoration:
+    """A restore that is planned, and known to fit. Nothing changes before `apply`."""
+
+    def __init__(
+        self, obj: Any, checkpoint: Checkpoint, strict: bool, recipe: RecipeLike, exclude: Globs
+    ) -> None:
+        self._walk, self._finish = _plan_for_target(obj, checkpoint, recipe, as_globs(exclude))
+        found, saved = self._walk.findings, self._walk.saved
+        self.rounded = found.rounded
+        """The tensors that lose precision."""
+        self._report = RestoreReport(
+            restored=tuple(dict.fromkeys(found.restored)),
+            missing=tuple(found.missing),
+            unexpected=(*saved.unused_tensors(), *found.unexpected),
+            ignored=saved.unused_values(),
+            cast=found.cast,
+            excluded=tuple(dict.fromkeys(found.excluded)),
+        )
+        _check(found, self._report, strict, saved.label)
+
+    def check(self) -> None:
+        """Raise DamagedError if `apply` would."""
+        self._walk.tensors.check()
+
+    def apply(self) -> RestoreReport:
+        walk = self._walk
+        _warn(walk, self._report)
+        with filling(walk.objects):
+            try:
+                walk.tensors.read(has_small_records=walk.saved.format == RANKS_FORMAT)
+            except LoadstoneError as error:
+                if not walk.tensors.changed:
+                    raise
+                cause = f"{error._cause} The state is now partly overwritten; restore it again."
+                raise type(error)(error._file, cause) from error
+            self._finish()
+        return self._report
 
 
 def _plan_for_target(
@@ -189,6 +202,14 @@ def _warn(walk: Walk, report: RestoreReport) -> None:
         warn(f"These exclusions matched nothing: {some(idle)}.")
     if found.missing_tensors and report.unexpected and restored.isdisjoint(walk.saved.tensors):
         warn(f"No tensor was restored, as no name matches. {_remedy(found, report)}")
+    by_rank = walk.saved.by_rank
+    if by_rank and by_rank.saved_ranks != by_rank.ranks:
+        prefixes = tuple(f"{name}." for name in restored)
+        if names := [n for n in walk.saved.names_by_rank if f"{n}.".startswith(prefixes)]:
+            warn(
+                f"{some(names)} differed between the {by_rank.saved_ranks} ranks that saved them, "
+                "so on another number of ranks the run will not go on exactly as it would have."
+            )
     if unwritten := [name for name in found.unwritten if name not in restored]:
         warn(
             f"The buffers {some(unwritten)} are not restored from the checkpoint, and the model "

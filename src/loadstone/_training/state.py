@@ -78,3 +78,9 @@ class _Finder(Collector):
             if self._order.get(id(tensor), -1) >= earlier:
                 self.own_names.add(name if path is None else f"{path}.{name}")
         return state
+
+
+def is_sharded(obj: Any) -> bool:
+    """Whether any tensor in it is spread over the processes of a job."""
+    arrays = state_dict(obj).values()
+    return any((owner := framework_of(array)) and owner.is_sharded(array) for array in arrays)

@@ -8,10 +8,12 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from loadstone._engine.node import Node
 from loadstone._errors import MismatchError
 from loadstone._frameworks import Framework, framework_of
 from loadstone._limits import DEFAULT_LIMITS
 from loadstone._tensors.resident import Resident
+from loadstone._tensors.sharded import Sharded
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees import configs, live
@@ -23,9 +25,12 @@ from loadstone._trees.plain import UNSTORABLE, Notes, is_plain_array
 from loadstone._trees.values import fields_of, is_instance, tuple_like
 
 
-def collect(tree: Any, notes: Notes | None = None) -> Any:
-    """Wrap arrays, call `state_dict()` methods, and turn objects with tensors into records."""
-    collector = Collector()
+def collect(tree: Any, notes: Notes | None = None, *, sharded: bool = False) -> Any:
+    """Wrap arrays, call `state_dict()` methods, and turn objects with tensors into records.
+
+    Arrays that are spread over a job are refused, unless `sharded` allows them.
+    """
+    collector = Collector(sharded)
     try:
         result = collector.visit(tree, None)
     except RecursionError:
@@ -42,7 +47,8 @@ def collect(tree: Any, notes: Notes | None = None) -> Any:
 class Collector:
     """One walk. Whatever is reached twice is made once."""
 
-    def __init__(self) -> None:
+    def __init__(self, sharded: bool = False) -> None:
+        self._takes_sharded = sharded
         self.frameworks: set[str] = set()
         self.arrays: list[Tensor] = []
         self.left_out: list[str] = []
@@ -118,7 +124,12 @@ class Collector:
 
     def wrap(self, array: Any, framework: Framework, path: str | None) -> Tensor:
         try:
-            tensor = Tensor(Resident(array, framework), framework.encoding(array))
+            node: Node
+            if self._takes_sharded and framework.is_sharded(array):
+                node = Sharded(framework.local_shards(array), framework, path or "")
+            else:
+                node = Resident(array, framework)
+            tensor = Tensor(node, framework.encoding(array))
         except MismatchError as error:
             raise error._about(quoted(path or "tensor")) from None
         DEFAULT_LIMITS._check("rank", tensor.ndim, None, f"the rank of {quoted(path or 'tensor')}")

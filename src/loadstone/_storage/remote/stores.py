@@ -88,7 +88,6 @@ class StoreFolder(RemoteFolder):
         return sorted({name.removesuffix("/") for name in self.entries})
 
     def version(self, name: str) -> str | None:
-        """None if there is no such file."""
         info = self._info(name)
         return (version_of(info) or str(info["size"])) if self.has(name) else None
 

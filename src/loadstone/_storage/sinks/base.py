@@ -48,6 +48,10 @@ class Sink:
         """
         raise NotImplementedError
 
+    def remove(self, names: Sequence[str]) -> None:
+        """Delete files now, in order. A name that ends with '/' is a folder, with all it holds."""
+        raise NotImplementedError
+
     def __enter__(self) -> Self:
         return self
 

@@ -95,6 +95,15 @@ class LocalSink(Sink):
         _exclusively(self.path, lambda: self._switch(names, superseded(self.folder())))
         self._sync_made()
 
+    def remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            try:
+                (shutil.rmtree if name.endswith("/") else os.unlink)(self.path / name)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise io_error(str(self.path / name), "remove it", error) from error
+
     def _switch(self, names: Sequence[str], old: Superseded) -> None:
         assert self._staging
         for name, new_name in old.set_aside.items():

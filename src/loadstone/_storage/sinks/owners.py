@@ -60,6 +60,8 @@ def _is_running(pid: int) -> bool:
         return False
     except PermissionError:  # another user's
         pass
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()[:1] != [b"Z"]  # dead, but not yet reaped
     return True
 
 

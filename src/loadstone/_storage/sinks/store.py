@@ -148,7 +148,6 @@ class StoreSink(Sink):
                 uploads.delete(self._note)
 
     def remove(self, names: Sequence[str]) -> None:
-        """Delete files, in order. A name that ends with '/' is a folder, with all that is in it."""
         with self._store.held():
             uploads = self._uploads
             for name in names:

@@ -29,6 +29,8 @@ def generator(walk: Walk, node: Any, own: live.Generator, path: str | None, plac
             walk.findings.missing.append(path or LONE_VALUE)
         return constant(node)
     walk.saved.use_all(path)
+    if walk.saved.is_another_ranks(path):  # two ranks must not draw the same numbers
+        return constant(node)
     walk.findings.restored.append(path or LONE_VALUE)
     state = rebuild(saved, Tensor.read)
     try:

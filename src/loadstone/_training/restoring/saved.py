@@ -24,6 +24,8 @@ class Saved:
         self.tensors = dict(checkpoint.items() if tensors is None else tensors.items())
         self.format, self.label = checkpoint.format, model_of(checkpoint).label
         self._extras = checkpoint.extras
+        self.by_rank = model_of(checkpoint).by_rank
+        self.names_by_rank = model_of(checkpoint).names_by_rank()
         self._containers = dict(_containers(checkpoint.tree))
         if tensors is not None:
             for name in {*checkpoint, *tensors}:
@@ -75,6 +77,12 @@ class Saved:
         """The leaves at and below a path, by the rest of their names."""
         names = [path] if path is not None and path in self._leaves else []
         return {name[len(path or "") :]: self._leaves[name] for name in names + self.under(path)}
+
+    def is_another_ranks(self, path: str | None) -> bool:
+        """Whether the value there is rank 0's own, and is given to a rank that saved none."""
+        if self.by_rank is None or self.by_rank.rank < self.by_rank.saved_ranks:
+            return False
+        return path is None or any(f"{n}.".startswith(f"{path}.") for n in self.names_by_rank)
 
     def is_used(self, name: str) -> bool:
         return name in self._used

@@ -9,8 +9,10 @@ from typing import Any
 
 from loadstone._dtypes import DType
 from loadstone._engine import views
+from loadstone._engine.boxes import Box
 from loadstone._engine.node import Node
-from loadstone._engine.sweep import Named, read_all, require_readable
+from loadstone._engine.reader import Reader
+from loadstone._engine.sweep import Named, read_all, require_readable, sweep
 from loadstone._errors import MismatchError
 from loadstone._frameworks import RANDOM_KEY, Framework, framework_of, torch_distributed
 from loadstone._numpy import np
@@ -125,9 +127,18 @@ class Tensors:
         except MismatchError as error:
             self._findings.problems.append(f"{quoted(name)}: {error}")
             return lambda: array
-        made = self.new(name, node, framework, framework.device_of(array))
+        made = self._new_like(array, framework, name, node)
         slot.new = lambda: framework.replacement(made(), array)
         return slot.new
+
+    def _new_like(self, array: Any, framework: Framework, name: str, node: Node) -> Later:
+        places = framework.shard_places(array)
+        if places is None:
+            return self.new(name, node, framework, framework.device_of(array))
+        self._is_sharded = True
+        axes = tuple(range(len(node.shape)))
+        parts = [self.new(name, views.view(node, box, axes), framework, on) for box, on in places]
+        return lambda: framework.from_shards(array, [part() for part in parts])
 
     def decoded(self, name: str, saved: Tensor, framework: Framework) -> Later:
         """Plan to read a tensor that has no live one to take its form from."""
@@ -218,15 +229,28 @@ class Tensors:
                 self._findings.rounded.append(name)
         return cast(node, dtype)
 
-    def read(self) -> None:
+    def check(self) -> None:
+        """Check the checksums of all that `read` will read, and change nothing."""
+        tensors = [named for named, _, _ in self._fills]
+        tensors += [named for wanted in self._new.values() for named in wanted.values()]
+
+        def visit(index: int, box: Box, reader: Reader) -> None:
+            tensors[index][1].take(box, reader)
+
+        sweep(tensors, visit)
+
+    def read(self, *, has_small_records: bool) -> None:
+        """A rank checks a record that it needs only a part of if the rest costs little."""
+        thorough = has_small_records or not self._is_sharded
         for (framework, device), wanted in self._new.items():
-            arrays = hand_over(list(wanted.values()), [framework] * len(wanted), device=device)
+            frameworks = [framework] * len(wanted)
+            arrays = hand_over(list(wanted.values()), frameworks, device=device, thorough=thorough)
             for identity, array in zip(wanted, arrays, strict=True):
                 self._made[framework, device, identity] = array
         if self._fills:
             self.changed = True
-            tensors, targets, frameworks = zip(*self._fills, strict=True)
-            fill(tensors, targets, frameworks, thorough=not self._is_sharded)
+            tensors, targets, owners = zip(*self._fills, strict=True)
+            fill(tensors, targets, owners, thorough=thorough)
 
 
 def identity_of(array: Any, framework: Framework) -> Hashable:

@@ -2,44 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from loadstone._errors import DamagedError, UsageError
 from loadstone._tensors.tensor import node_of
+from loadstone._training.steps.headers import Header, Kind
 from loadstone._training.steps.health import Health, health_of
 from loadstone._training.steps.retention import Retention, last_finite
-from loadstone._training.steps.store import Kind, PreparedStep, StepStore
+from loadstone._training.steps.store import Steps
 
 
 class Ledger:
     """Remembers what reading and writing have shown of the steps. One write goes on at a time."""
 
-    def __init__(self, store: StepStore, retention: Retention) -> None:
-        self._store, self._retention = store, retention
+    def __init__(self, store: Steps, retention: Retention) -> None:
+        self.store, self._retention = store, retention
         self.damaged: set[int] = set()
         """Steps whose header is whole and whose tensors are not."""
         self._health: dict[int, Health] = {}
 
-    def add(self, step: int, prepared: PreparedStep) -> None:
-        replaces = self._store.headers().get(step)
-        if replaces and replaces.error and replaces.kind is not Kind.DAMAGED:
-            raise replaces.error._about(f"step {step} was not saved over this")
+    def require_replaceable(self, step: int) -> Header | None:
+        """The step of that number which is there, if there is one."""
+        header = self.store.headers().get(step)
+        if header and header.error and header.kind is not Kind.DAMAGED:
+            raise header.error._about(f"step {step} was not saved over this")
+        return header
+
+    def add(
+        self,
+        step: int,
+        examine: Callable[[], Health],
+        write: Callable[[], None],
+        *,
+        is_folder: bool,
+    ) -> None:
+        """`write` makes the step durable and visible, or leaves no trace."""
+        replaces = self.require_replaceable(step)
         if self._retention.keep is None and not replaces:
-            prepared.write()
+            write()
             return
-        health = health_of(prepared.tensors)
+        health = examine()
         if replaces and last_finite(health, [step], self._read_health, lambda _: True):
             raise UsageError(
-                self._store.label,
+                self.store.label,
                 f"step {step} holds NaN or infinity where the step {step} that is there does not, "
                 "so that one was kept. Save this one under another number.",
             )
         self._health.pop(step, None)
-        prepared.write()
+        write()
+        if replaces and replaces.removable and replaces.is_folder != is_folder:
+            self.store.remove(step, is_folder=replaces.is_folder)
         self.damaged.discard(step)
         self._health[step] = health
         self._prune(step)
 
     def _prune(self, newest: int) -> None:
-        headers = self._store.headers()
+        headers = self.store.headers()
         sealed = {step: header for step, header in headers.items() if header.kind is Kind.SEALED}
         metrics = {step: sealed[step].metric for step in sealed.keys() - self.damaged}
         if newest not in metrics:  # it was damaged or taken away at once, so it replaces nothing
@@ -55,7 +73,7 @@ class Ledger:
         earlier = [step for step in metrics if min(expired) <= step < newest]
         spared = last_finite(self._health[newest], earlier, self._known_health, self._is_whole)
         for step in sorted(expired - spared):
-            self._store.remove(step)
+            self.store.remove(step, is_folder=sealed[step].is_folder)
             self._health.pop(step, None)
             self.damaged.discard(step)
 
@@ -68,7 +86,7 @@ class Ledger:
 
     def _read_health(self, step: int) -> Health | None:
         try:
-            with self._store.open(step) as checkpoint:
+            with self.store.open(step) as checkpoint:
                 health = health_of([(name, node_of(t)) for name, t in checkpoint.items()])
         except DamagedError:
             self.damaged.add(step)

@@ -1,0 +1,1 @@
+"""Saving from every rank of a job at once."""
