@@ -79,6 +79,9 @@ def main() -> int:
     print("|---|---|---|---|---|---|")
     results = []
     for key in arguments.rows or known:
+        if lacking := known[key].lacks():
+            print(f"Skipped {key}, which needs {lacking}.", file=sys.stderr)
+            continue
         results.append(measure(known[key], arguments.data, arguments.runs))
         print(_line(results[-1]), flush=True)
     if arguments.chart:

@@ -37,6 +37,8 @@ class Row:
     required: float | None = None
     most_mib: float | None = None
     cold: bool = False
+    lacks: Callable[[], str | None] = lambda: None
+    """What the row needs that this machine does not have."""
 
 
 @dataclass

@@ -1,13 +1,14 @@
 """Targets for models that are folders: ranks, Orbax and quantised models."""
 
 import io
+import json
 import shutil
 import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from fuzz.files import LARGEST, LIMITS
+from fuzz.files import LARGEST, LIMITS, ROOT
 
 Job = Callable[[Path], object]
 
@@ -70,6 +71,28 @@ def _copies(starts: tuple[str, ...], cases: list[Path], scratch: Path) -> list[P
 
 def case_seeds(starts: tuple[str, ...], cases: list[Path], scratch: Path) -> list:
     return [seed for folder in _copies(starts, cases, scratch) for seed in seeds_of(folder)]
+
+
+def own_rank_seeds(cases: list[Path], scratch: Path) -> list:
+    """Each file, and the JSON of each rank's entry."""
+    stored = ROOT / "tests" / "data" / "stored-format" / "version-2-ranks"
+    folder = shutil.copytree(stored, scratch / "ranks", copy_function=shutil.copyfile)
+    entries = [_entry_seed(file, folder) for file in sorted(folder.glob("*.safetensors"))]
+    return seeds_of(folder) + entries
+
+
+def _entry_seed(file: Path, folder: Path) -> tuple:
+    data = file.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+
+    def attempt(entry: bytes) -> None:
+        metadata = {"loadstone": entry.decode(errors="replace")}
+        text = json.dumps(header | {"__metadata__": metadata}).encode()
+        changed = len(text).to_bytes(8, "little") + text + data[start:]
+        _with_file(file, partial(open_whole, folder), changed)
+
+    return header["__metadata__"]["loadstone"].encode(), attempt
 
 
 def _varint(number: int) -> bytes:

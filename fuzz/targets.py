@@ -23,6 +23,7 @@ TARGETS = {
     "entry": files.entry_seeds,  # the JSON of the loadstone metadata
     "recipe": files.recipe_seeds,
     "ocdbt": folders.ocdbt_seeds,  # a node, as it is before it is compressed
+    "ranks": folders.own_rank_seeds,  # what loadstone's own ranks save together
     "archive": made.archive_seeds,
     "adapter": made.adapter_seeds,
     "hub": made.hub_seeds,  # an index, a config and a tokenizer, on their way to GGUF

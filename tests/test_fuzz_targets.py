@@ -17,6 +17,7 @@ FOLDERS = [
     "orbax",
     "ocdbt",
     "quantized",
+    "ranks",
     "archive",
     "adapter",
     "hub",

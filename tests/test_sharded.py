@@ -41,7 +41,8 @@ def build(seed, layout=None):
             )
         fully_shard(model, mesh=mesh["outer"] if layout == "fsdp and tp" else mesh)
     rank = dist.get_rank() if layout else 0
-    torch.manual_seed(100 * seed + rank)
+    # The ranks of a tensor-parallel group must see the same data.
+    torch.manual_seed(100 * seed + (rank // 2 if layout == "fsdp and tp" else rank))
     return {
         "model": model,
         "optimizer": torch.optim.AdamW(model.parameters(), 0.05),
@@ -218,6 +219,29 @@ def test_save_replaces_a_folder_and_refuses_what_does_not_fit(tmp_path):
             "stage1": 2,
         }
         assert checkpoint.metadata == {"by": "me"}
+
+
+def drifted(rank, folder):
+    """Each rank is a mesh of its own, as each pair would be in a larger job."""
+    mesh = DeviceMesh("cpu", [[0], [1]], mesh_dim_names=("copies", "own"))["own"]
+    state = {
+        name: distribute_tensor(torch.full((3,), value), mesh, [Shard(0)], src_data_rank=None)
+        for name, value in [("same", 5.0), ("apart", rank + 1.0)]
+    }
+    loadstone.save(state, folder)
+    loadstone.restore(state, {name: torch.zeros(3) for name in state})
+    loadstone.restore(state, folder)
+    return state["same"].to_local()[0].item(), state["apart"].to_local()[0].item()
+
+
+def test_copies_in_other_meshes_are_written_once_unless_they_differ(tmp_path):
+    assert launch(2, drifted, tmp_path) == [(5, 1), (5, 2)]
+    files = sorted(tmp_path.glob("rank-*"))
+    assert [sorted(safetensors.torch.load_file(file)) for file in files] == [
+        ["apart@0", "same@0"],
+        ["apart@0"],
+    ]
+    assert loadstone.load(tmp_path)["apart"].tolist() == [1, 1, 1]
 
 
 def unsharded_run(rank, run, savers):

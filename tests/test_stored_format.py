@@ -122,6 +122,39 @@ def test_version_2_is_written_as_it_always_was(tmp_path):
     assert written.read_bytes() == (DATA / "version-2.safetensors").read_bytes()
 
 
+def test_what_ranks_saved_reads_as_it_always_did():
+    loaded = loadstone.load(DATA / "version-2-ranks")
+    assert loaded["w"].tolist() == np.arange(15).reshape(5, 3).tolist()
+    assert loaded["tied"] is loaded["w"]
+    assert (loaded["common"].tolist(), loaded["own"].tolist()) == ([1, 1], [0, 0])
+    assert (loaded["rank"], loaded["only1"].tolist()) == (0, [7])
+
+
+def sealed(fields, described=None):
+    text = json.dumps(
+        [fields, described] if described else fields, separators=(",", ":"), sort_keys=True
+    )
+    return {**fields, "seal": f"{zlib.crc32(text.encode()):08x}"}
+
+
+def test_a_step_of_1024_ranks_written_as_the_manual_says(tmp_path):
+    save, ranks = "0123456789ab", 1024
+    for rank in range(ranks):
+        name, row = f"w@{rank},0", np.full((1, 2), rank, np.int32)
+        part = {"save": save, "rank": rank}
+        if not rank:
+            part["state"] = {"tensors": {"w": ["int32", [ranks, 2]]}}
+        checksums = {name: f"{zlib.crc32(row.tobytes()):08x}"}
+        fields = sealed(
+            {"version": 2, "part": part, "checksums": checksums}, [[name, "I32", [1, 2]]]
+        )
+        file = tmp_path / f"rank-{rank:05}.{save}.safetensors"
+        safetensors.numpy.save_file({name: row}, file, {"loadstone": json.dumps(fields)})
+    index = sealed({"version": 2, "save": save, "ranks": ranks})
+    (tmp_path / "loadstone.json").write_text(json.dumps(index))
+    assert loadstone.load(tmp_path)["w"][:, 1].tolist() == list(range(ranks))
+
+
 def test_the_checksums_are_as_the_manual_says():
     data = (DATA / "version-1.safetensors").read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
