@@ -17,6 +17,7 @@ from ._inspecting.stats.report import TensorStats as TensorStats
 from ._limits import Limits as Limits
 from ._loading.fetch import fetch as fetch
 from ._loading.load import load as load
+from ._loading.merge import merge as merge
 from ._loading.open import open as open
 from ._loading.verify import VerifyReport as VerifyReport
 from ._loading.verify import verify as verify

@@ -21,7 +21,7 @@ from loadstone._errors import io_error
 from loadstone._secrets import hide_secrets, public
 
 # Each is a module here with a `command`, imported only when it is run or listed.
-COMMANDS = ("ls", "show", "stats", "convert", "diff", "verify", "scan", "fetch")
+COMMANDS = ("ls", "show", "stats", "convert", "merge", "diff", "verify", "scan", "fetch")
 _ARGUMENTS = "loadstone.arguments"
 
 

@@ -26,7 +26,6 @@ _PIECES = (".zarray", ".distcp")
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
 # What a trainer leaves beside a model, with no weights in it.
 _BOOKKEEPING = re.compile(r"(^|/)(training_args\.bin|scheduler\.pt|scaler\.pt|rng_state[^/]*)$")
-_YAML_EVENT_COST = 40  # in opcodes, by the time that one takes
 
 
 def assemble(listing: Listing, file: Input, read_folder: ReadFolder) -> Assembled:
@@ -117,46 +116,13 @@ def _nemo(
 
 def _yaml(file: Input) -> dict[str, Any] | None:
     """The settings as JSON could hold them. Ones that cannot be read do not stop the weights."""
-    import yaml
+    from loadstone._formats.yaml_text import parse_yaml
 
-    text, loader = file.text("it"), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        _require_modest(file, yaml.parse(text, loader))
-        values = json.loads(json.dumps(yaml.load(text, loader), default=str))
-    except (
-        yaml.YAMLError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ):
-        values = None  # PyYAML lets the errors of int() and its kin through
+        values = json.loads(json.dumps(parse_yaml(file), default=str))
+    except (FormatError, ValueError, TypeError, RecursionError):
+        values = None
     if isinstance(values, dict):
         return values
     warn(f"{file.label}: it is not a table of plain YAML values, so the model has no config.")
     return None
-
-
-def _require_modest(file: Input, events: Any) -> None:
-    """Hold a document to the limits before it is built, counting an alias as all it stands for."""
-    import yaml
-
-    sizes: dict[str | None, int] = {}
-    above: list[tuple[str | None, int]] = []  # each open container's anchor, and the count so far
-    usage = file.usage
-    for event in events:
-        cost = _YAML_EVENT_COST
-        if isinstance(event, yaml.CollectionStartEvent):
-            above.append((event.anchor, usage.opcodes))
-            file.limits._check("depth", len(above), file.label, "the nesting of its values")
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = above.pop()
-            sizes[anchor] = usage.opcodes - start
-        elif isinstance(event, yaml.AliasEvent):
-            cost += sizes.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            cost += len(event.value) + event.value.count(":") ** 2 // 1000  # a number in base 60
-            sizes[event.anchor] = cost
-        usage.charge(cost, file.label, "it holds too many values")

@@ -35,6 +35,14 @@ def stored_name(names: Sequence[str]) -> str:
     return names[0]
 
 
+def is_head(name: str) -> bool:
+    return _HEAD.search(name) is not None
+
+
+def has_row_for_each_token(name: str) -> bool:
+    return is_head(name) or any(pattern.search(name) for pattern in _SOURCES)
+
+
 def is_remade(alias: str, stored: str, config: Mapping[str, Any]) -> bool:
     """Whether transformers, given only `stored`, gives the tensor its other name too."""
     if "model_type" not in config:

@@ -48,6 +48,11 @@ def with_true_config(model: Model, *, is_cast: bool) -> Model:
     return model.with_config(config)
 
 
+def with_true_dtype(model: Model) -> Model:
+    config = copy.deepcopy(readable_config(model))
+    return model.with_config(config) if _set_dtype(config, model) else model
+
+
 def _set_dtype(config: dict[str, Any], model: Model) -> str | None:
     """Returns the new dtype, if any entry had to change."""
     entries = [(level, key) for level in _levels(config) for key in _DTYPE_KEYS if key in level]

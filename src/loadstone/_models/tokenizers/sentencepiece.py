@@ -28,14 +28,24 @@ class SentencePiece(NamedTuple):
     """Whether it rewrites characters or folds runs of spaces first."""
 
 
-def read_sentencepiece(data: bytes, label: str, limits: Limits) -> SentencePiece:
+def read_tokens(data: bytes, label: str, limits: Limits) -> list[str]:
+    """The pieces of a model of any type, in the order of their ids."""
+    wire = _wire(data, label, limits)
+    return _read_pieces(wire, data, Message(wire, range(len(data))).spans(_PIECES)).tokens
+
+
+def _wire(data: bytes, label: str, limits: Limits) -> Wire:
     if not data.startswith(_FIRST_BYTE):
         raise FormatError(
             label,
             "it is not a SentencePiece model. Put the model's tokenizer.json in the same folder, "
             "or download this file again.",
         )
-    wire = Wire(Memory(data, label), Budget(LimitUsage(limits), label), "its vocabulary", data)
+    return Wire(Memory(data, label), Budget(LimitUsage(limits), label), "its vocabulary", data)
+
+
+def read_sentencepiece(data: bytes, label: str, limits: Limits) -> SentencePiece:
+    wire = _wire(data, label, limits)
     model = Message(wire, range(len(data)))
     trainer, normalizer = model.child(_TRAINER), model.child(_NORMALIZER)
     model_type = _MODEL_TYPES.get(trainer.integer(_MODEL_TYPE) or 1, "unknown")

@@ -26,8 +26,9 @@ from loadstone._transforms.dequantize import dequantize
 from loadstone._transforms.lora.adapter import Adapter, read_adapter
 from loadstone._transforms.lora.deltas import Delta, Fitting, MisfitError
 from loadstone._transforms.lora.heads import Heads, is_embedding, may_replace
-from loadstone._transforms.lora.nodes import Renormed, Sum, plus, renormed
+from loadstone._transforms.lora.nodes import Renormed, plus, renormed
 from loadstone._transforms.lora.targets import Target, Targets, component_of
+from loadstone._transforms.sums import Sum
 
 _MISFITS_SHOWN = 6
 # They would overrule, or add to, the tokenizer that comes with an adapter.

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
 from math import prod
 
-from loadstone._codecs.floats import Typed, cast_into, to_float32, widen
-from loadstone._codecs.merging import weighted_sum
+from loadstone._codecs.floats import Typed, cast_into, to_float32
 from loadstone._dtypes import FLOAT32, DType
 from loadstone._engine import views
 from loadstone._engine.boxes import Shape
@@ -17,6 +15,7 @@ from loadstone._tensors.casts import report_losses
 from loadstone._tensors.products import matmul
 from loadstone._tensors.reductions import reduce
 from loadstone._transforms.cast import RoundedOnce
+from loadstone._transforms.sums import Sum
 
 
 def product(up: Node, down: Node, shape: Shape, *, transposed: bool) -> Node:
@@ -28,38 +27,9 @@ def product(up: Node, down: Node, shape: Shape, *, transposed: bool) -> Node:
     return views.reshape(matmul(up, down), shape)
 
 
-class Sum(RoundedOnce):
-    """A weighted sum, whose first term is the base."""
-
-    __slots__ = ("weights",)
-
-    def __init__(self, terms: Sequence[Node], weights: Sequence[float], dtype: DType) -> None:
-        super().__init__(terms[0].shape, dtype, *terms)
-        self.weights = tuple(weights)
-
-    def rounded_to(self, dtype: DType) -> Sum:
-        return Sum(self.operands, self.weights, dtype)
-
-    def parameters(self) -> Hashable:
-        return self.weights
-
-    def order(self) -> Shape:
-        return self.operands[0].order()
-
-    def compute(self, out: Array, reader: Reader, *values: Array) -> None:
-        terms = [Typed(array, n.dtype) for array, n in zip(values, self.operands, strict=True)]
-        result = Typed(out, self.dtype)
-        if terms[0].dtype.itemsize > FLOAT32.itemsize:  # the kernel would round a float64 base
-            total = sum(weight * widen(*t) for t, weight in zip(terms, self.weights, strict=True))
-            losses = cast_into(result, Typed(np.asarray(total), terms[0].dtype))
-        else:
-            losses = weighted_sum(result, terms, self.weights)
-        report_losses(reader, losses, self.dtype)
-
-
 def plus(node: Node, term: Node, weight: float) -> Sum:
     """In float32, with a sum extended so that several adapters take one step."""
-    if isinstance(node, Sum):
+    if isinstance(node, Sum) and node.divisor == 1:
         return Sum([*node.operands, term], [*node.weights, weight], FLOAT32)
     return Sum([node, term], [1.0, weight], FLOAT32)
 

@@ -1,0 +1,1 @@
+"""Merging several models into one, as a mergekit configuration describes."""
