@@ -1,5 +1,6 @@
 # The public names. lazy-loader reads this file, and imports each name on first use.
 
+from . import compat as compat
 from . import lightning as lightning
 from ._errors import DamagedError as DamagedError
 from ._errors import FormatError as FormatError
@@ -11,6 +12,12 @@ from ._inspecting.diff import diff as diff
 from ._inspecting.diff.report import DiffReport as DiffReport
 from ._inspecting.diff.report import GroupDiff as GroupDiff
 from ._inspecting.diff.report import TensorDiff as TensorDiff
+from ._inspecting.history import history as history
+from ._inspecting.history.report import HistoryReport as HistoryReport
+from ._inspecting.history.report import StepSummary as StepSummary
+from ._inspecting.history.report import TensorHistory as TensorHistory
+from ._inspecting.match import match as match
+from ._inspecting.match.report import MatchReport as MatchReport
 from ._inspecting.stats import stats as stats
 from ._inspecting.stats.report import StatsReport as StatsReport
 from ._inspecting.stats.report import TensorStats as TensorStats

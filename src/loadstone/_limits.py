@@ -71,12 +71,18 @@ class LimitUsage:
         """The limit, and what the checkpoint's data has earned on top of it."""
         self.imports: dict[tuple[str, str], None] = {}
         """The module and name of every global that its pickles mention."""
+        self.devices: dict[Any, str] = {}
+        """For each source of a torch storage, where torch had it, unless that was the CPU."""
 
     def for_part(self) -> LimitUsage:
         """A fresh count, for one of the many files of a set. Their imports stay in one list."""
         part = LimitUsage(self.limits)
         part.imports = self.imports
         return part
+
+    def note_device(self, source: Any, location: Any) -> None:
+        if type(location) is str and location != "cpu":
+            self.devices[source] = location
 
     def charge(self, opcodes: int, file: str, what: str) -> None:
         """Count work against the limit on opcodes. `what` says what there is too much of."""

@@ -21,7 +21,19 @@ from loadstone._errors import io_error
 from loadstone._secrets import hide_secrets, public
 
 # Each is a module here with a `command`, imported only when it is run or listed.
-COMMANDS = ("ls", "show", "stats", "convert", "merge", "diff", "verify", "scan", "fetch")
+COMMANDS = (
+    "ls",
+    "show",
+    "stats",
+    "history",
+    "convert",
+    "merge",
+    "diff",
+    "match",
+    "verify",
+    "scan",
+    "fetch",
+)
 _ARGUMENTS = "loadstone.arguments"
 
 

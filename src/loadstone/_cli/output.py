@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 import re
@@ -19,6 +20,9 @@ from loadstone._trees.opaque import brief
 
 _PART = re.compile(r"(?<=[./])(?=.)")
 _DEEPEST = 24
+_WIDEST_NAME = 100  # to which others are padded, where there is no terminal
+_AT_ONCE = 4096  # rows
+_BETWEEN = "\t"
 
 
 def complain(message: str, kind: str = "error") -> None:
@@ -72,7 +76,7 @@ def table(
     widths = [max(width(row[column]) for row in cells) for column in range(len(align))]
     columns = terminal_width()
     rest = sum(size + 2 for size in widths[1:] if size)
-    widths[0] = min(widths[0], max(16, columns - rest) if columns else 100)
+    widths[0] = min(widths[0], max(16, columns - rest) if columns else _WIDEST_NAME)
     lines = []
     for row in cells:
         if width(row[0]) > widths[0] and any(row[1:]):
@@ -97,33 +101,48 @@ def _line(
 
 def named_table(
     heads: Sequence[str],
-    rows: Sequence[Sequence[str]],
+    rows: Iterable[Sequence[str]],
     align: str,
     styles: Mapping[str, Mapping[str, Any]],
 ) -> None:
     """A table whose first column is names. Other columns with nothing in them are left out.
 
     Where the names do not fit the terminal, their common starts become lines of their own.
-    `styles` is by head.
+    `styles` is by head. Only the names may come from a file.
     """
-    kept = [place for place in range(len(heads)) if not place or any(row[place] for row in rows)]
-    cells = [[printable(row[place]) for place in kept] for row in (heads, *rows)]
-    widths = [max(width(row[column]) for row in cells) for column in range(len(kept))]
+    names, packed, sizes = [heads[0]], [_BETWEEN.join(heads[1:])], [0] * (len(heads) - 1)
+    rows = iter(rows)
+    while batch := list(itertools.islice(rows, _AT_ONCE)):  # packed, as there may be very many
+        first, *others = zip(*batch, strict=True)
+        names += map(printable, first)
+        packed += map(_BETWEEN.join, zip(*others, strict=True))
+        sizes = [max(size, *map(len, cells)) for size, cells in zip(sizes, others, strict=True)]
+    sizes = [size and max(size, len(head)) for size, head in zip(sizes, heads[1:], strict=True)]
     columns = terminal_width()
-    room = max(12, columns - sum(size + 2 for size in widths[1:])) if columns else widths[0]
-    labels = list(_shortened([row[0] for row in cells], room))
-    widths[0] = min(room if columns else 100, max(width(label) for _, label in labels))
-    align, looks = "".join(align[p] for p in kept), [styles.get(heads[p], {}) for p in kept]
-    lines = []
-    for row, (start, label) in zip(cells, labels, strict=True):
-        if start:
-            lines.append(start)
-        if columns and width(label) > room:
-            lines.append(label)
-            label = ""
-        shown = [{"dim": True}] * len(kept) if row is cells[0] else looks
-        lines.append(_line((label, *row[1:]), widths, align, shown))
-    click.echo("\n".join(lines))
+    room = max(12, columns - sum(size + 2 for size in sizes if size)) if columns else _WIDEST_NAME
+    labels = list(_shortened(names, room)) if columns else [("", name) for name in names]
+    room = min(room, max(width(label) for _, label in labels))
+    cells = [f"{{{n}:{align[n + 1]}{size}}}" for n, size in enumerate(sizes)]
+    looks = [styles.get(head) if columns else None for head in heads[1:]]
+    coloured = [click.style(c, **look) if look else c for c, look in zip(cells, looks, strict=True)]
+    plain, styled = (
+        "".join(f"  {c}" for c in itertools.compress(own, sizes)) for own in (cells, coloured)
+    )
+    for at in range(0, len(names), _AT_ONCE):
+        lines = []
+        for (start, label), row in zip(
+            labels[at : at + _AT_ONCE], packed[at : at + _AT_ONCE], strict=True
+        ):
+            if start:
+                lines.append(start)
+            if columns and width(label) > room:
+                lines.append(label)
+                label = ""
+            is_head = row is packed[0]
+            rest = (plain if is_head else styled).format(*row.split(_BETWEEN))
+            line = (label + " " * (room - width(label)) + rest).rstrip()
+            lines.append(click.style(line, dim=True) if is_head else line)
+        click.echo("\n".join(lines))
 
 
 def _shortened(names: Sequence[str], room: int) -> Iterator[tuple[str, str]]:
@@ -152,13 +171,13 @@ def can_draw() -> bool:
     return (sys.stdout.encoding or "").lower().startswith("utf")
 
 
-def number_text(value: float | None) -> str:
-    """Three significant digits, in at most nine characters for any float32."""
+def number_text(value: float | None, digits: int = 3) -> str:
+    """With three significant digits, at most nine characters for any float32."""
     if value is None:
         return ""
     if isinstance(value, int) and abs(value) < 10**8:
         return str(value)
-    return f"{value:.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
+    return f"{value:.0f}" if 10**digits - 0.5 <= abs(value) < 1e6 else f"{value:.{digits}g}"
 
 
 def share_text(part: int, whole: int) -> str:

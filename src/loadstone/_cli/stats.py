@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option, select_option
+from loadstone._cli.options import dequantize_option, json_option, limit_option, select_option
 from loadstone._cli.output import (
     can_draw,
     named_table,
@@ -20,6 +20,8 @@ from loadstone._cli.output import (
     share_text,
     terminal_width,
 )
+from loadstone._cli.page import html_option, page_writer
+from loadstone._collector import no_collections
 from loadstone._inspecting.stats import stats
 from loadstone._inspecting.stats.report import TensorStats
 from loadstone._text import counted, quoted, some
@@ -33,26 +35,45 @@ _ROOM_FOR_SHAPES = 110
 @click.command("stats")
 @click.argument("source")
 @click.argument("globs", nargs=-1, metavar="[GLOB]...")
+@click.option("--fail-on-nan", is_flag=True, help="Exit with 1 if any value is NaN or infinite.")
 @select_option
+@dequantize_option
+@html_option
 @json_option
 @limit_option
+@click.pass_context
 def command(
-    source: str, globs: tuple[str, ...], select: str | None, as_json: bool, limits: loadstone.Limits
+    ctx: click.Context,
+    source: str,
+    globs: tuple[str, ...],
+    fail_on_nan: bool,
+    select: str | None,
+    dequantize: bool,
+    html: str | None,
+    as_json: bool,
+    limits: loadstone.Limits,
 ) -> None:
     """Summarise the values of each tensor, or of those whose names match a GLOB."""
-    with loadstone.open(source, limits=limits) as whole:
-        found = stats(whole.subtree(select or ""), globs, progress=True).tensors
-    if as_json:
-        print_json({"tensors": found})
-    else:
-        _show(found)
+    write_page = page_writer(html, [source])
+    with no_collections():
+        with loadstone.open(source, limits=limits, dequantize=dequantize) as whole:
+            report = stats(whole.subtree(select or ""), globs, progress=True)
+        write_page(report)
+        if as_json:
+            print_json({"tensors": report.tensors})
+        else:
+            _show(report.tensors)
+    if fail_on_nan:
+        is_unread = any(entry.unreadable for entry in report.tensors.values())
+        ctx.exit(1 if report.nonfinite else 2 if is_unread else 0)
 
 
 def _show(found: Mapping[str, TensorStats]) -> None:
     read = {name: entry for name, entry in found.items() if not entry.unreadable}
     if read:
         wide = (terminal_width() or _ROOM_FOR_SHAPES) >= _ROOM_FOR_SHAPES
-        rows = [_row(name, entry, wide) for name, entry in read.items()]
+        levels = " ▁▂▃▄▅▆▇" if can_draw() else " .:-=+*#"
+        rows = (_row(name, entry, wide, levels) for name, entry in read.items())
         named_table((*_HEADS, "histogram"), rows, "<<<>>>>>>><", _STYLES)
         say()
     nan = sum(entry.nan or 0 for entry in read.values())
@@ -68,18 +89,18 @@ def _show(found: Mapping[str, TensorStats]) -> None:
             say_wrapped(f"Not read: {quoted(name)}: {entry.unreadable}")
 
 
-def _row(name: str, entry: TensorStats, wide: bool) -> list[str]:
+def _row(name: str, entry: TensorStats, wide: bool, levels: str) -> list[str]:
     return [
         name,
         *((entry.dtype, str(list(entry.shape))) if wide else ("", "")),
-        *(number_text(value) or "-" for value in (entry.min, entry.max, entry.mean, entry.std)),
+        *[number_text(value) or "-" for value in (entry.min, entry.max, entry.mean, entry.std)],
         share_text(entry.zeros or 0, prod(entry.shape)),
-        *(f"{count:,}" if count else "" for count in (entry.nan, entry.inf)),
-        _bars(entry.histogram),
+        *[f"{count:,}" if count else "" for count in (entry.nan, entry.inf)],
+        _bars(entry.histogram, levels),
     ]
 
 
-def _bars(counts: tuple[int, ...]) -> str:
+def _bars(counts: tuple[int, ...], levels: str) -> str:
     """Only an empty bin is blank, so that one outlier shows."""
-    levels = " ▁▂▃▄▅▆▇" if can_draw() else " .:-=+*#"
-    return "".join(levels[-(-count * (len(levels) - 1) // max(counts))] for count in counts)
+    top, most = len(levels) - 1, max(counts, default=1)
+    return "".join([levels[-(-count * top // most)] for count in counts])

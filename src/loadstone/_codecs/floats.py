@@ -30,8 +30,14 @@ class Typed(NamedTuple):
     def empty(cls, shape: int | tuple[int, ...], dtype: DType) -> Typed:
         return cls(np.empty(shape, dtype.carrier), dtype)
 
+    @classmethod
+    def of_bytes(cls, data: bytearray, dtype: DType) -> Typed:
+        return cls(np.frombuffer(data, dtype.carrier), dtype)
+
     def flat(self) -> Typed:
         """The values in C order, as one run. It is a view if they are contiguous."""
+        if self.array.ndim == 1 and self.array.flags.c_contiguous:
+            return self
         return Typed(np.ascontiguousarray(self.array).reshape(-1), self.dtype)
 
     def part(self, span: slice) -> Typed:

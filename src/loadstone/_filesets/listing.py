@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from loadstone._formats.reading import Input
 from loadstone._lazy import cached_property
-from loadstone._limits import Limits, LimitUsage
+from loadstone._limits import DEFAULT_LIMITS, Limits, LimitUsage
 from loadstone._storage.base import Root
 from loadstone._storage.folders import Folder
 from loadstone._storage.memory import Memory
@@ -80,3 +80,14 @@ def parse_json(data: bytes, label: str, limits: Limits) -> Any:
     root.label = label
     file = Input(root, label, Folder(label), LimitUsage(limits), [])
     return file.json(file.text("it"), "it")
+
+
+@contextlib.contextmanager
+def looking_into(folder: Folder) -> Iterator[Listing]:
+    """A listing that no checkpoint owns: what it opens is closed with the block."""
+    listing = Listing(folder, LimitUsage(DEFAULT_LIMITS), [], True)
+    try:
+        yield listing
+    finally:
+        for root in listing.roots:
+            root.close()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loadstone._errors import DamagedError, MissingPartError
+from loadstone._filesets.hub_names import parse_shard
 from loadstone._filesets.listing import Listing
 from loadstone._filesets.rank_files import holds
 from loadstone._filesets.sharded import names as sharded
@@ -56,6 +57,24 @@ def steps(listing: Listing) -> list[Step]:
         if step.name == tracked:  # the tracker is written last, so later steps are unfinished
             return found[: place + 1]
     return found
+
+
+def steps_below(listing: Listing) -> list[Step]:
+    """As `steps`, but also in a project's inner folder, and by any one numbered name."""
+    if found := steps(listing):
+        return found
+    inner = _inner_folder(listing)
+    if inner and (folder := listing.child(inner)):
+        return [Step(number, f"{inner}/{name}") for number, name in steps_below(folder)]
+    families: dict[str, list[Step]] = {}
+    for name in filter(_WEIGHTS.search, listing.names):
+        if (numbers := re.findall(_NUMBER, name)) and not _TRAINING_STATE.fullmatch(name):
+            if not parse_shard(name) and "rank" not in name:
+                families.setdefault(re.sub(r"[0-9.]+", "", name), []).append(
+                    Step(int(numbers[0]), name)
+                )
+    (family,) = families.values() if len(families) == 1 else [[]]
+    return sorted(family) if len({step.number for step in family}) == len(family) else []
 
 
 def latest_step(listing: Listing) -> Listing | None:

@@ -47,6 +47,10 @@ class _Item(NamedTuple):
     end: int
 
 
+def code_of(dtype: DType) -> str:
+    return _CODES.get(dtype, dtype.name.upper())
+
+
 def header_size(file: Input) -> int | None:
     """The length of the JSON, or None if the file is of another format."""
     size = int.from_bytes(file.head[:8], "little")

@@ -17,6 +17,12 @@ _LAYERS = (
     re.compile(rf"(?:.*?[./])??(?:[A-Z][^./]*_|(?<=layers[./])[^./]*_)?{_NUMBERS}(?=.)"),
 )
 _EXPERT = re.compile(r"(experts?[./_])\d+(?=[./]|$)")
+_TRAINING_STATE = re.compile(
+    r"(^|[./])\.?(optim\w*|opt_state|lr_scheduler\w*|scheduler|callbacks|loops|rng\w*|global_step"
+    r"|save_counter|beta\d_power|adam\w*|adafactor\w*|momentum\w*|rmsprop\w*|lamb\w?\d?|exp_avg\w*)"
+    r"([./]|$)",
+    re.IGNORECASE,
+)
 _DIGITS = re.compile(r"(\d{1,18})")
 
 
@@ -39,6 +45,11 @@ def place_of(name: str) -> Place:
         if found := pattern.match(searched):
             return Place(found[0], name[found.end() + 1 :])
     return Place("", name)
+
+
+def is_training_state(name: str) -> bool:
+    """Whether the name is of an optimizer's slot or a trainer's record, and not of a weight."""
+    return _TRAINING_STATE.search(name) is not None
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -18,6 +18,11 @@ STEP = 1 << 16  # values: as float64, the several passes over them stay in the c
 _SAFE_EXPONENT = 200  # within this, the squares of a step's values add up in a float64
 
 
+def fits_float32(dtype: DType) -> bool:
+    """Whether the kernels, which take values as float32, get them exactly."""
+    return dtype.kind == "f" and dtype.itemsize <= 4
+
+
 def native(values: Array, dtype: DType) -> Array:
     """Values of the carrier dtype, in a dtype with which NumPy can reckon."""
     return widen(values.reshape(-1), dtype).reshape(values.shape)

@@ -30,6 +30,8 @@ class Origin:
     imports: Sequence[tuple[str, str]] = ()
     files: Sequence[str] = ()
     """The entries of the model's folder that the weights were read from."""
+    devices: Mapping[Any, str] = field(default_factory=dict)
+    """`LimitUsage.devices`."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

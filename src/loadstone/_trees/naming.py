@@ -146,6 +146,8 @@ def name_tensors(tree: Any, limits: Limits, file: str | None = None) -> dict[str
 def name_extras(tree: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Every other leaf by name. Where one collides with a tensor, the tensor keeps the name."""
     extras: dict[str, Any] = {}
+    if _is_flat(tree):
+        return extras
     repeats: dict[str, int] = {}
     for name, leaf in _walk(tree, None):
         if not isinstance(leaf, Tensor) and not (leaf is tree and isinstance(leaf, dict)):

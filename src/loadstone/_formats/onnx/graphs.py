@@ -11,12 +11,12 @@ from loadstone._formats.protobuf import BYTES, VARINT, Budget, Message, Wire
 from loadstone._formats.reading import Input
 
 # The numbers of fields, from onnx.proto.
-_GRAPH, _PROPERTIES, _TRAINING, _FUNCTION = 7, 14, 20, 25  # of a model
+GRAPH, _PROPERTIES, _TRAINING, _FUNCTION = 7, 14, 20, 25  # of a model
 _TRAINING_GRAPHS = 1, 2
 KEY, VALUE = 1, 2  # of an entry in a table of text
-_NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15  # of a graph
+NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15  # of a graph
 _FUNCTION_NAME, _FUNCTION_NODE, _FUNCTION_DEFAULT = 1, 7, 11
-_OUTPUT, _OPERATOR, _ATTRIBUTE, _DOMAIN = 2, 4, 5, 7  # of a node
+OUTPUT, OPERATOR, _ATTRIBUTE, _DOMAIN = 2, 4, 5, 7  # of a node
 _ATTRIBUTE_NAME, _SUBGRAPH, _SUBGRAPHS = 1, 6, 11
 FLOAT, INT, FLOATS, INTS = 2, 3, 7, 8  # of an attribute, too
 _TENSOR_NAME = 8
@@ -56,7 +56,7 @@ class Graphs:
             except DamagedError:
                 return False
             number, kind = tag >> 3, tag & 7
-            if (number, kind) == (_GRAPH, BYTES):
+            if (number, kind) == (GRAPH, BYTES):
                 return True
             if _BEFORE_GRAPH.get(number) != kind or (
                 number <= _LAST_SHORT_FIELD and value > _SHORT
@@ -68,8 +68,8 @@ class Graphs:
     def weights(self) -> Iterator[Weight]:
         """Initializers come first, and those of the main graph before all, to keep their names."""
         wire, whole = self.wire, range(self.file.source.size)
-        for number, span in wire.spans(whole, _GRAPH, _PROPERTIES, _TRAINING, _FUNCTION):
-            if number == _GRAPH:
+        for number, span in wire.spans(whole, GRAPH, _PROPERTIES, _TRAINING, _FUNCTION):
+            if number == GRAPH:
                 yield from self._graph(span, 1)
             elif number == _TRAINING:
                 self._pending += [(graph, 1) for _, graph in wire.spans(span, *_TRAINING_GRAPHS)]
@@ -85,9 +85,9 @@ class Graphs:
     def _graph(self, graph: range, depth: int) -> Iterator[Weight]:
         wire = self.wire
         self.file.limits._check("depth", depth, self.file.label, "the nesting of its graphs")
-        for number, span in wire.spans(graph, _NODE, _INITIALIZER, _SPARSE_INITIALIZER):
+        for number, span in wire.spans(graph, NODE, _INITIALIZER, _SPARSE_INITIALIZER):
             message = Message(wire, span)
-            if number == _NODE:
+            if number == NODE:
                 self._node(message, "", depth)
                 continue
             wire.budget.spend(TENSOR_COST)
@@ -107,7 +107,7 @@ class Graphs:
         """A constant is named by its output; the weight of another node, by its attribute too."""
         if _ATTRIBUTE not in node:
             return
-        operator = node.text(_OPERATOR)
+        operator = node.text(OPERATOR)
         number_fields: tuple[int, ...] = ()
         if operator == "Constant":
             number_fields = FLOAT, INT, FLOATS, INTS
@@ -120,7 +120,7 @@ class Graphs:
             if not held and any(field in attribute for field in number_fields):
                 held = [("numbers", attribute)]
             if held:
-                output = next(iter(node.spans(_OUTPUT)), range(0))
+                output = next(iter(node.spans(OUTPUT)), range(0))
                 name = prefix + self.wire.budget.name(self.wire.keep(output))
                 if operator != "Constant":
                     name += f".{attribute.text(_ATTRIBUTE_NAME)}"

@@ -90,7 +90,7 @@ def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> tuple[An
         match key:
             case ("module", Opaque() as kind, *_):
                 return kind
-            case ("storage", kind, str(name), _, int(count), *rest):
+            case ("storage", kind, str(name), location, int(count), *rest):
                 known = storage_kind(kind)
                 if known is None:  # without its item size, no later storage can be found
                     raise unknown_kind(source.name, kind)
@@ -98,6 +98,7 @@ def _load(source: Source, usage: LimitUsage, vocabulary: Vocabulary) -> tuple[An
                     usage.opcodes += _STORAGE_COST + len(name) // 64
                 else:
                     data[name] = _Data(source, count, known[0].itemsize)
+                    usage.note_device(data[name], location)
                     if source is source.root:  # else the pickle around it has counted its bytes
                         usage.earn(data[name].size)
                 storage = make_storage(data[name], kind)

@@ -88,6 +88,7 @@ class Records:
                 if hollow and source.size and not source.checksum:
                     storages[which] = _never_written(self.file.label, storages[which])
                 self.file.usage.earn(source.size)
+                self.file.usage.note_device(source, key[3])
             return storages[which]
 
         def sources(keys: list[str]) -> list[Source]:

@@ -47,6 +47,7 @@ class _Layout(NamedTuple):
 
     function: Any
     kind: Any
+    location: Any
     arguments: tuple[int, Shape, Shape]
     dtype: DType | None
     """None unless the tensor is plain values, in C order from the start of its storage."""
@@ -100,7 +101,9 @@ class EntryRuns:
     def _tensors(self, builder: Builder, keys: list[str], layouts: list[_Layout]) -> list[Any]:
         tensors = []
         for key, source, layout in zip(keys, self._sources(keys), layouts, strict=True):
-            function, kind, arguments, dtype, nbytes = layout
+            function, kind, location, arguments, dtype, nbytes = layout
+            if location != "cpu":
+                builder.usage.note_device(source, location)
             if dtype and nbytes <= source.size:
                 tensors.append(Tensor(Stored(source, 0, dtype, arguments[1])))
             else:
@@ -123,7 +126,7 @@ def _layout(
     *numbers: bytes,
 ) -> _Layout:
     gets = re.findall(_GET, head + device + hooks, re.DOTALL)
-    function, tag, kind, _, table = (memo[int.from_bytes(get[1:], "little")] for get in gets)
+    function, tag, kind, location, table = (memo[int.from_bytes(get[1:], "little")] for get in gets)
     is_usual = is_reference(function, _REBUILD) and is_reference(table, "collections.OrderedDict")
     if not is_usual or type(tag) is not str or tag != "storage":
         raise ShortcutError
@@ -133,8 +136,9 @@ def _layout(
     shape = builder.usage.shape(sizes, builder.file)
     dtype, encoding = storage_kind(kind) or (None, None)
     if dtype is None or encoding or offset or steps != c_strides(shape, 1):
-        return _Layout(function, kind, (offset, shape, steps), None, 0)
-    return _Layout(function, kind, (offset, shape, steps), dtype, prod(shape) * dtype.itemsize)
+        return _Layout(function, kind, location, (offset, shape, steps), None, 0)
+    nbytes = prod(shape) * dtype.itemsize
+    return _Layout(function, kind, location, (offset, shape, steps), dtype, nbytes)
 
 
 def _number(instruction: bytes) -> int:

@@ -5,11 +5,38 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
+from loadstone._codecs.sums import Comparison
 from loadstone._inspecting.numbers import dot, doubles, exact, exponent, scaled, square_root
 from loadstone._numpy import Array, np
 
 _HUGE = 2.0**1020  # below this, neither a difference nor a complex magnitude overflows
+
+
+class Figures(NamedTuple):
+    """As `TensorDiff` has them."""
+
+    mismatched: int
+    max_abs: float
+    max_rel: float
+    cosine: float | None
+    norm_a: float
+    norm_b: float
+    l2: float
+
+
+def figures_of(found: Comparison) -> Figures:
+    """For a tensor that was compared in one piece."""
+    norm_a, norm_b = math.sqrt(found.aa), math.sqrt(found.bb)
+    cosine: float | None = 1.0
+    if found.changed or found.unlike:
+        cosine = min(max(found.ab / (norm_a * norm_b), -1.0), 1.0) if norm_a and norm_b else None
+    if found.unlike:
+        count = found.mismatched + found.unlike
+        return Figures(count, math.inf, math.inf, cosine, norm_a, norm_b, math.inf)
+    l2 = math.sqrt(found.squared_error)
+    return Figures(found.mismatched, found.max_abs, found.max_rel, cosine, norm_a, norm_b, l2)
 
 
 @dataclass
@@ -25,6 +52,17 @@ class Distance:
     aa: Fraction = Fraction()
     bb: Fraction = Fraction()
     squared_error: Fraction = Fraction()
+
+    @classmethod
+    def of(cls, found: Comparison) -> Distance:
+        peaks = (math.inf, math.inf) if found.unlike else (found.max_abs, found.max_rel)
+        sums = map(Fraction, (found.ab, found.aa, found.bb, found.squared_error))
+        return cls(found.changed + found.unlike, found.mismatched + found.unlike, *peaks, *sums)
+
+    def figures(self) -> Figures:
+        norms = square_root(self.aa), square_root(self.bb)
+        l2 = math.inf if self.max_abs == math.inf else square_root(self.squared_error)
+        return Figures(self.mismatched, self.max_abs, self.max_rel, self.cosine(), *norms, l2)
 
     def add(self, other: Distance) -> None:
         self.changed += other.changed

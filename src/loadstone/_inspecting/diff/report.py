@@ -10,10 +10,11 @@ from typing import Any
 
 from loadstone._inspecting.layers import natural_order, place_of
 from loadstone._lazy import cached_property
+from loadstone._reports import Report
 from loadstone._text import counted
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class TensorDiff:
     """A tensor that both sides have. The numbers are None if its values were not compared.
 
@@ -45,6 +46,8 @@ class TensorDiff:
     shape_b: tuple[int, ...]
     dtype_a: str
     dtype_b: str
+    encoding_a: str | None = None
+    encoding_b: str | None = None
     mismatched: int | None = None
     max_abs: float | None = None
     max_rel: float | None = None
@@ -53,8 +56,6 @@ class TensorDiff:
     norm_b: float | None = None
     l2: float | None = None
     rel_l2: float | None = None
-    encoding_a: str | None = None
-    encoding_b: str | None = None
     unreadable: str | None = None
 
 
@@ -81,7 +82,7 @@ class GroupDiff:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class DiffReport:
+class DiffReport(Report):
     """What `diff` found.
 
     Attributes:

@@ -7,8 +7,6 @@ from collections.abc import Iterable
 
 from loadstone._errors import UsageError, io_error
 from loadstone._storage.locate import is_url, label_of, local_path
-from loadstone._storage.sinks.base import Superseded
-from loadstone._storage.sinks.local import LocalSink
 
 _SUFFIXES = (".html", ".htm")
 _START = b"<!doctype html"
@@ -43,11 +41,3 @@ def _is_page(path: str) -> bool:
             return file.read(len(_START)).lower() in (b"", _START)
     except OSError as error:
         raise io_error(path, "read it", error) from error
-
-
-def write(path: str, html: str) -> None:
-    folder, name = os.path.split(os.path.realpath(path))
-    data = html.encode()
-    with LocalSink(folder, path) as sink:
-        sink.put(name, len(data), [data])
-        sink.commit([name], lambda _: Superseded())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from loadstone._reports import Report
 from loadstone._text import counted
 
 BINS = 12
@@ -49,7 +50,7 @@ class TensorStats:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class StatsReport:
+class StatsReport(Report):
     """What `stats` found.
 
     Attributes:

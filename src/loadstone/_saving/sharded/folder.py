@@ -15,26 +15,15 @@ from loadstone._errors import (
     SourceError,
 )
 from loadstone._filesets.hub_names import LOADERS
-from loadstone._filesets.listing import Listing
+from loadstone._filesets.listing import Listing, looking_into
 from loadstone._filesets.sharded.index import Index
 from loadstone._filesets.sharded.joining import join_ranks
 from loadstone._filesets.sharded.names import INDEX, RANK_FILE, UNFINISHED
-from loadstone._limits import DEFAULT_LIMITS, LimitUsage
 from loadstone._saving.superseded import spare_names
 from loadstone._saving.targets import Target
 from loadstone._storage.folders import Folder
 from loadstone._storage.sinks import owners
 from loadstone._storage.sinks.base import Superseded
-
-
-@contextlib.contextmanager
-def looking_into(folder: Folder) -> Iterator[Listing]:
-    listing = Listing(folder, LimitUsage(DEFAULT_LIMITS), [], True)
-    try:
-        yield listing
-    finally:
-        for root in listing.roots:
-            root.close()
 
 
 @contextlib.contextmanager

@@ -159,6 +159,14 @@ class LocalSink(Sink):
             raise io_error(self.label, "write it", error) from error
 
 
+def write_file(path: str, data: bytes) -> None:
+    """One small file, which appears whole."""
+    folder, name = os.path.split(os.path.realpath(path))
+    with LocalSink(folder, path) as sink:
+        sink.put(name, len(data), [data])
+        sink.commit([name], lambda _: Superseded())
+
+
 def close_gaps(folder: str) -> None:
     """For a reader, where a commit has no links: wait for it, or finish it if its writer died."""
     path = Path(os.path.realpath(folder))

@@ -15,7 +15,7 @@ from loadstone._errors import (
     MissingFileError,
     UsageError,
 )
-from loadstone._filesets.listing import Listing
+from loadstone._filesets.listing import Listing, looking_into
 from loadstone._loading.open import open
 from loadstone._loading.verify import verify
 from loadstone._models.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class Steps:
     @contextlib.contextmanager
     def _listing(self) -> Iterator[Listing]:
         folder = self._run.sink().folder()
-        with contextlib.closing(folder), joint.looking_into(folder) as listing:
+        with contextlib.closing(folder), looking_into(folder) as listing:
             yield listing
 
     def headers(self) -> dict[int, Header]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import re
 import tomllib
@@ -87,3 +88,18 @@ def _require_known(keys: Iterable[str], known: Collection[str]) -> None:
                 f"{quoted(key)} is not a key here.{suggestion(key.lower(), known)} The keys are "
                 f"{', '.join(known)}."
             )
+
+
+def render(rules: Iterable[Rule]) -> str:
+    """What `parse` reads."""
+    tables = (
+        "".join(f"{key} = {_literal(value)}\n" for key, value in rule._given().items())
+        for rule in rules
+    )
+    return "\n".join(f"[[rule]]\n{table}" for table in tables)
+
+
+def _literal(value: Any) -> str:
+    """JSON's text, numbers and lists are TOML's too, once no control character is left in them."""
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
