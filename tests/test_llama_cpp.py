@@ -183,9 +183,11 @@ def test_quantised_files_equal_those_of_llama_quantize(tmp_path, case, settings,
             loadstone.convert(source, tmp_path / "ours.gguf", quantize=mix)
             assert_same_file(tmp_path / "ours.gguf", tmp_path / "theirs.gguf")
     if settings.get("num_hidden_layers", 0) < 10:
+        decoded = tmp_path / "decoded.gguf"
         loadstone.convert(tmp_path / "ours.gguf", f"{tmp_path}/back/", layout="transformers")
-        # llama.cpp rounds the activations to 8 bits as well.
-        assert_runs_as_in_transformers(tmp_path / "ours.gguf", tmp_path / "back", tolerance=0.1)
+        # With quantised weights llama.cpp rounds the activations too, so it decodes them first.
+        run("llama-quantize", "--allow-requantize", tmp_path / "ours.gguf", decoded, "F32", 1)
+        assert_runs_as_in_transformers(decoded, tmp_path / "back")
 
 
 @pytest.mark.parametrize("name", pretokenizers.pre_tokenizers())

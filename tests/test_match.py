@@ -119,6 +119,7 @@ def test_fused_and_moved_tensors(width, backwards):
     ported(*((reference, source) if backwards else (source, reference)), most_rules=7)
 
 
+@pytest.mark.filterwarnings("ignore:.*too small for float8")
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_casts(dtype):
     source = {f"w{n}": normal(6, 6) / 100 ** (n % 2) for n in range(200)}

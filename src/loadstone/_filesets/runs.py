@@ -18,6 +18,7 @@ _DEEPSPEED_TRACKER = "latest"
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"  # verl writes one too
 _LONGEST_TRACKER = 1024  # bytes; a longer file of that name is something else
 _LIGHTNING_LAST = "last.ckpt"
+_LIGHTNING_LOGS = re.compile(r"lightning_logs|version_[0-9]+")
 
 _NUMBER = r"(?P<number>[0-9]{1,18})"
 _STEP_FILES = (
@@ -63,16 +64,15 @@ def steps_below(listing: Listing) -> list[Step]:
     """As `steps`, but also in a project's inner folder, and by any one numbered name."""
     if found := steps(listing):
         return found
-    inner = _inner_folder(listing)
+    logs = list(filter(_LIGHTNING_LOGS.fullmatch, listing.names))
+    inner = _inner_folder(listing) or (logs[0] if len(logs) == 1 else None)
     if inner and (folder := listing.child(inner)):
         return [Step(number, f"{inner}/{name}") for number, name in steps_below(folder)]
     families: dict[str, list[Step]] = {}
     for name in filter(_WEIGHTS.search, listing.names):
-        if (numbers := re.findall(_NUMBER, name)) and not _TRAINING_STATE.fullmatch(name):
-            if not parse_shard(name) and "rank" not in name:
-                families.setdefault(re.sub(r"[0-9.]+", "", name), []).append(
-                    Step(int(numbers[0]), name)
-                )
+        is_part = parse_shard(name) or "rank" in name or _TRAINING_STATE.fullmatch(name)
+        if (number := re.search(_NUMBER, name)) and not is_part:
+            families.setdefault(re.sub(r"[0-9.]+", "", name), []).append(Step(int(number[0]), name))
     (family,) = families.values() if len(families) == 1 else [[]]
     return sorted(family) if len({step.number for step in family}) == len(family) else []
 

@@ -108,10 +108,13 @@ function colour(share) {
   return `rgb(${from.map((part, index) => Math.round(part + (to[index] - part) * (place % 1)))})`;
 }
 
-function commonKinds() {
+// Those that have a value in this column, commonest first.
+function measuredKinds(column) {
   const counts = page.kinds.map(() => 0);
-  for (const cell of page.cells) if (cell) counts[cell[1]] += 1;
-  return [...counts.keys()].sort((a, b) => counts[b] - counts[a]).slice(0, MOST_KINDS).sort((a, b) => a - b);
+  page.cells.forEach((cell, place) => {
+    if (cell && page.rows[place][column] !== null) counts[cell[1]] += 1;
+  });
+  return [...counts.keys()].filter((kind) => counts[kind]).sort((a, b) => counts[b] - counts[a]);
 }
 
 function swatch(background, kind = "") {
@@ -134,9 +137,10 @@ function largestInCells(column, kinds, across) {
 }
 
 function drawHeat(column) {
-  byId("heat").hidden = !page.layers.length;
-  if (!page.layers.length) return;
-  const kinds = commonKinds(), canvas = byId("map"), height = kinds.length * KIND_HEIGHT;
+  const measured = measuredKinds(column), kinds = measured.slice(0, MOST_KINDS).sort((a, b) => a - b);
+  byId("heat").hidden = !kinds.length;
+  if (!kinds.length) return;
+  const canvas = byId("map"), height = kinds.length * KIND_HEIGHT;
   byId("kinds").replaceChildren(...kinds.map((k) => make("li", { title: page.kinds[k] }, page.kinds[k])));
   byId("ends").replaceChildren(...[page.layers[0], page.layers.at(-1)].map((name) => make("span", {}, name)));
   canvas.style.height = `${height}px`;
@@ -154,7 +158,7 @@ function drawHeat(column) {
     pen.fillRect((key % across) * width, top, width > 6 ? width - 1 : Math.ceil(width), KIND_HEIGHT - 1);
   }
   const ramp = swatch(`linear-gradient(to right, ${RAMP.map((stop) => `rgb(${stop})`)})`, "ramp");
-  const left = page.kinds.length - kinds.length;
+  const left = measured.length - kinds.length;
   byId("legend").replaceChildren(
     ...(range[0] < Infinity ? [show(range[0]), ramp, show(range[1])] : []),
     swatch(ZERO_COLOUR), "zero", swatch(ALARM_COLOUR), "not finite",
