@@ -19,7 +19,7 @@ KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
 
 $(VENV)/ready: pyproject.toml requirements-dev.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[gguf,keras,compression,remote,cluster]' -r requirements-dev.txt
+	$(BIN)/pip install --quiet --editable '.[keras,compression,remote,cluster]' -r requirements-dev.txt
 	touch $@
 
 demo: .venv-demo/ready

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from support import run_cli
 
@@ -127,3 +128,20 @@ def test_convert_without_force_spares_a_stray_shard(tmp_path):
     (tmp_path / "m-00002-of-00002.pt").write_text("mine")
     result = run_cli("convert", tmp_path / "in.pt", tmp_path / "m.pt", "--max-shard-size", "8")
     assert (result.exit_code, (tmp_path / "m-00002-of-00002.pt").read_text()) == (2, "mine")
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("m", ["plain,match", "plain,merge"]),
+        ("convert mod", ["file,mod"]),
+        ("convert a b --lo", ["plain,--lora"]),
+        ("convert a b --quantize q4", ["plain,Q4_0", "plain,Q4_K_M"]),
+        ("merge a b --method dare_t", ["plain,dare_ties"]),
+    ],
+)
+def test_shell_completion(typed, offered):
+    asking = {"_LOADSTONE_COMPLETE": "bash_complete", "COMP_WORDS": f"loadstone {typed}"}
+    environment = os.environ | asking | {"COMP_CWORD": str(len(typed.split()))}
+    command = [sys.executable, "-m", "loadstone"]
+    assert sorted(subprocess.check_output(command, env=environment, text=True).split()) == offered

@@ -1,6 +1,5 @@
 """Encoding ggml's blocks, copying them, and the shapes of diffusion models."""
 
-import sys
 from pathlib import Path
 
 import gguf
@@ -66,16 +65,6 @@ def test_only_an_untouched_tensor_has_stored_blocks(tmp_path):
         assert (encoding, Tensor(blocks).read().tobytes()) == ("Q8_0", data.tobytes())
         for changed in (tensor.T, tensor[::-1], tensor[:4], tensor.astype("float16")):
             assert stored_blocks(node_of(changed)) is None
-
-
-def test_without_the_gguf_package_iq_blocks_can_be_copied_but_not_read(tmp_path, monkeypatch):
-    data = np.arange(36, dtype=np.uint8).reshape(2, 18)
-    path = write(tmp_path / "m.gguf", data, Kind.IQ4_NL)
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with loadstone.open(path) as checkpoint:
-        with pytest.raises(loadstone.FormatError, match=r"pip install 'loadstone\[gguf\]'"):
-            checkpoint["w"].read()
-        assert Tensor(stored_blocks(node_of(checkpoint["w"]))[1]).read().tobytes() == data.tobytes()
 
 
 @pytest.mark.parametrize("kind", [Kind.Q8_0, Kind.F16])

@@ -7,7 +7,7 @@ from loadstone._formats import safetensors as _safetensors  # noqa: F401
 from loadstone._formats.torch import zip as _torch_zip  # noqa: F401
 from loadstone._loading import load as _load  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __getattr__, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 # `import *` and tools that look at every name must not import Lightning.

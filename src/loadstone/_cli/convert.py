@@ -12,6 +12,8 @@ import click
 
 import loadstone
 from loadstone._cli.options import (
+    PATH,
+    completing,
     dequantize_option,
     json_option,
     limit_option,
@@ -43,6 +45,7 @@ _OPTIONS = (
     click.option(
         "--layout",
         metavar="transformers",
+        shell_complete=completing("transformers"),
         help="Give a GGUF, Meta or Megatron model the names, axes and config of transformers.",
     ),
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only names that match."),
@@ -56,17 +59,27 @@ _OPTIONS = (
     ),
     recipe_option,
     click.option(
-        "--like", metavar="OTHER", help="Require the names and shapes of this checkpoint."
+        "--like",
+        type=PATH,
+        metavar="OTHER",
+        help="Require the names and shapes of this checkpoint.",
     ),
     click.option(
-        "--dtype", metavar="DTYPE", help="Cast floating tensors, to bf16 or fp16 for example."
+        "--dtype",
+        metavar="DTYPE",
+        shell_complete=completing("bf16", "fp16", "fp32"),
+        help="Cast floating tensors, to bf16 or fp16 for example.",
     ),
     click.option(
-        "--quantize", metavar="TYPE", help="For GGUF: Q8_0, Q4_0, Q4_K_M, Q5_K_M or Q6_K."
+        "--quantize",
+        metavar="TYPE",
+        shell_complete=completing("Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K"),
+        help="For GGUF: Q8_0, Q4_0, Q4_K_M, Q5_K_M or Q6_K.",
     ),
     click.option(
         "--format",
         metavar="FORMAT",
+        shell_complete=completing("safetensors", "torch", "gguf", "npz", "paddle"),
         help="safetensors, torch, gguf, npz or paddle, where TARGET's suffix does not say.",
     ),
     click.option(
@@ -96,8 +109,8 @@ def convert_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command("convert")
-@click.argument("source")
-@click.argument("target")
+@click.argument("source", type=PATH)
+@click.argument("target", type=PATH)
 @convert_options
 def command(source: str, target: str, **flags: Any) -> None:
     """Convert a checkpoint. TARGET's suffix picks the format; a folder gets safetensors.

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import dequantize_option, json_option, limit_option, recipe_option
+from loadstone._cli.options import PATH, dequantize_option, json_option, limit_option, recipe_option
 from loadstone._cli.output import (
     jsonable,
     named_table,
@@ -34,8 +34,8 @@ _SHOWN = 20
 
 
 @click.command("diff")
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @click.option("--rtol", type=float, default=0.0, help="Allow an error of this times |b|.")
 @click.option("--atol", type=float, default=0.0, help="Allow this much error besides.")
 @recipe_option

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, select_option
+from loadstone._cli.options import PATH, json_option, select_option
 from loadstone._cli.output import number_text, print_json, say, say_wrapped, table
 from loadstone._cli.page import html_option, page_writer
 from loadstone._text import counted, some
@@ -15,7 +15,7 @@ _SHOWN = 5
 
 
 @click.command("history")
-@click.argument("run")
+@click.argument("run", type=PATH)
 @click.argument("globs", nargs=-1, metavar="[GLOB]...")
 @click.option(
     "--first-nonfinite",

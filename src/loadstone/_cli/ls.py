@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import dequantize_option, json_option, limit_option, select_option
+from loadstone._cli.options import PATH, dequantize_option, json_option, limit_option, select_option
 from loadstone._cli.outline import outline
 from loadstone._cli.output import (
     can_draw,
@@ -31,7 +31,7 @@ _SHOWN = 12
 
 
 @click.command("ls")
-@click.argument("source")
+@click.argument("source", type=PATH)
 @click.option("--all", "-a", "everything", is_flag=True, help="Fold nothing and leave nothing out.")
 @select_option
 @dequantize_option

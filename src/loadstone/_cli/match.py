@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option, select_option
+from loadstone._cli.options import PATH, json_option, limit_option, select_option
 from loadstone._cli.output import print_json, say, say_wrapped
 from loadstone._errors import UsageError
 from loadstone._inspecting.match.names import NUMBER
@@ -19,10 +19,16 @@ _SHOWN = 12
 
 
 @click.command("match")
-@click.argument("source")
-@click.option("--like", required=True, metavar="REF", help="The model in the other framework.")
+@click.argument("source", type=PATH)
 @click.option(
-    "--output", "-o", metavar="FILE", help="Write the recipe here, and not to the output."
+    "--like", type=PATH, required=True, metavar="REF", help="The model in the other framework."
+)
+@click.option(
+    "--output",
+    "-o",
+    type=PATH,
+    metavar="FILE",
+    help="Write the recipe here, and not to the output.",
 )
 @select_option
 @click.option("--force", "-f", is_flag=True, help="Replace an existing file.")

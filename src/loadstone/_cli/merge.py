@@ -9,6 +9,7 @@ import click
 
 import loadstone
 from loadstone._cli.convert import convert_options, run_conversion
+from loadstone._cli.options import PATH, completing
 from loadstone._errors import UsageError
 from loadstone._formats.reading import WEIGHTS_SUFFIX
 from loadstone._text import counted
@@ -16,11 +17,20 @@ from loadstone._transforms.merging.methods import METHODS
 
 
 @click.command("merge")
-@click.argument("sources", nargs=-1, required=True, metavar="CONFIG.yml | MODEL MODEL...")
-@click.argument("target")
-@click.option("--method", metavar="METHOD", help=f"{', '.join(METHODS)}. By default linear.")
+@click.argument(
+    "sources", type=PATH, nargs=-1, required=True, metavar="CONFIG.yml | MODEL MODEL..."
+)
+@click.argument("target", type=PATH)
+@click.option(
+    "--method",
+    metavar="METHOD",
+    shell_complete=completing(*METHODS),
+    help=f"{', '.join(METHODS)}. By default linear.",
+)
 @click.option("--weights", metavar="W,W...", help="One for each model. By default they are equal.")
-@click.option("--base", metavar="MODEL", help="The model that the others were tuned from.")
+@click.option(
+    "--base", type=PATH, metavar="MODEL", help="The model that the others were tuned from."
+)
 @click.option("--density", metavar="SHARE", help="For TIES and DARE: how much of each to keep.")
 @click.option("--seed", "--random-seed", type=int, help="For DARE. By default 0.")
 @convert_options

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 
 import click
 
@@ -13,6 +14,15 @@ from loadstone._limits import Limits
 from loadstone._sizes import parse_size
 
 _LIMITS = [field.name for field in dataclasses.fields(Limits)]
+
+
+PATH = click.Path(readable=False)
+"""Only so that the shell completes file names. It checks nothing, since a URL will do."""
+
+
+def completing(*words: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Offers these to the shell. Unlike `click.Choice`, it leaves other spellings possible."""
+    return lambda ctx, param, start: [w for w in words if w.lower().startswith(start.lower())]
 
 
 def _limits(ctx: click.Context, param: click.Parameter, settings: tuple[str, ...]) -> Limits:
@@ -41,6 +51,7 @@ select_option = click.option(
 recipe_option = click.option(
     "--recipe",
     multiple=True,
+    type=PATH,
     metavar="NAME|FILE",
     help="Rename and reshape by a built-in recipe or a TOML file. Repeat it to chain.",
 )
@@ -65,6 +76,7 @@ def _adapters(
 lora_option = click.option(
     "--lora",
     multiple=True,
+    type=PATH,
     metavar="SOURCE[:SCALE]",
     callback=_adapters,
     help="Merge a LoRA adapter. Repeat it for several.",

@@ -7,8 +7,13 @@ from typing import Any
 
 import click
 
+from loadstone._cli.options import PATH
+
 html_option = click.option(
-    "--html", metavar="FILE", help="Also write the result as one page, which needs no network."
+    "--html",
+    type=PATH,
+    metavar="FILE",
+    help="Also write the result as one page, which needs no network.",
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option
+from loadstone._cli.options import PATH, json_option, limit_option
 from loadstone._cli.output import complain, print_json, say, say_wrapped
 from loadstone._inspecting.scan import ScanReport, scan
 from loadstone._storage.locate import label_of
@@ -13,7 +13,7 @@ from loadstone._text import counted
 
 
 @click.command("scan")
-@click.argument("source")
+@click.argument("source", type=PATH)
 @json_option
 @limit_option
 @click.pass_context

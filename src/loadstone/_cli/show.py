@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option, select_option
+from loadstone._cli.options import PATH, json_option, limit_option, select_option
 from loadstone._cli.output import jsonable, print_json, say, table, terminal_width, value_text
 from loadstone._cli.values import SHOWN, values_json, values_text
 from loadstone._errors import MissingNameError, UsageError
@@ -26,7 +26,7 @@ _REST = "Give a SLICE for a part, or --json for all."
 
 # Unknown options are let through because a slice may start with a minus sign.
 @click.command("show", context_settings={"ignore_unknown_options": True})
-@click.argument("source")
+@click.argument("source", type=PATH)
 @click.argument("name")
 @click.argument("index", metavar="[SLICE]", required=False)
 @select_option

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import loadstone
-from loadstone._cli.options import dequantize_option, json_option, limit_option, select_option
+from loadstone._cli.options import PATH, dequantize_option, json_option, limit_option, select_option
 from loadstone._cli.output import (
     can_draw,
     named_table,
@@ -33,7 +33,7 @@ _ROOM_FOR_SHAPES = 110
 
 
 @click.command("stats")
-@click.argument("source")
+@click.argument("source", type=PATH)
 @click.argument("globs", nargs=-1, metavar="[GLOB]...")
 @click.option("--fail-on-nan", is_flag=True, help="Exit with 1 if any value is NaN or infinite.")
 @select_option

@@ -5,14 +5,14 @@ from __future__ import annotations
 import click
 
 import loadstone
-from loadstone._cli.options import json_option, limit_option
+from loadstone._cli.options import PATH, json_option, limit_option
 from loadstone._cli.output import complain, print_json, say, say_wrapped
 from loadstone._models.checkpoint import model_of
 from loadstone._text import counted, quoted
 
 
 @click.command("verify")
-@click.argument("source")
+@click.argument("source", type=PATH)
 @json_option
 @limit_option
 @click.pass_context

@@ -20,9 +20,29 @@ def open(
 ) -> Checkpoint:
     """Read a checkpoint's index, and none of its tensor data.
 
-    The source is a file, a folder, a shard index, a seekable binary file object, bytes, or a
-    mapping of tensors. With `verify`, reads check every checksum that they cover. Mode "r+" lets
-    the tensors of local safetensors and npy files be assigned to, in place and not atomically.
+    Args:
+        source: A file, a folder, a shard index, a URL, a seekable binary file object, bytes, or a
+            mapping of tensors.
+        mode: "r+" lets the tensors of local safetensors and npy files be assigned to, in place and
+            not atomically.
+        verify: Whether reads check every checksum that they cover.
+        limits: What the files may ask for.
+        dequantize: Read each quantised group as the one weight that it stands for.
+        lora: An adapter to merge, or a list of adapters and `(adapter, scale)` pairs.
+
+    Returns:
+        The lazy tensors by name. Close it, or use it in a `with` block.
+
+    Raises:
+        FormatError: It is not a checkpoint, or is of a kind that is not supported.
+        DamagedError: It is cut short, contradicts itself, or lacks a shard or a rank.
+        LimitError: It is past one of the limits.
+        MismatchError: An adapter does not fit.
+        SourceError: It is not there, or cannot be read.
+
+    Example:
+        >>> with loadstone.open("model/") as checkpoint:
+        ...     rows = checkpoint["lm_head.weight"][:4].read()
     """
     if mode not in ("r", "r+"):
         raise UsageError(f"the mode is 'r' or 'r+', not {mode!r}. Use create for a new file.")

@@ -23,6 +23,7 @@ class VerifyReport(Report):
     """What `verify` could vouch for. Damage raises instead."""
 
     format: str
+    """The format's name."""
     checked: tuple[str, ...]
     """The tensors whose checksums hold."""
     unchecked: tuple[str, ...]
@@ -32,7 +33,22 @@ class VerifyReport(Report):
 
 
 def verify(source: SourceLike, *, progress: bool = False) -> VerifyReport:
-    """Check all structure and every checksum, in fixed memory. Raises DamagedError on damage."""
+    """Check all structure and every checksum, in fixed memory.
+
+    Args:
+        source: Anything that `open` takes.
+        progress: Show a progress bar on a terminal.
+
+    Returns:
+        Which tensors a checksum vouches for, and which have none.
+
+    Raises:
+        DamagedError: The checkpoint is cut short, fails a checksum or contradicts itself.
+
+    Example:
+        >>> loadstone.verify("last.ckpt").unchecked
+        ()
+    """
     with open(source) as checkpoint:
         checked, unchecked, unreadable = list[str](), list[str](), dict[str, str]()
         owners: dict[Source, str | None] = {}

@@ -18,7 +18,15 @@ _LONGEST_LABEL = 120
 
 
 class Checkpoint(Mapping[str, Tensor], HasTree):
-    """The tensors of a checkpoint by name, in file order. `loadstone.open` makes one."""
+    """A read-only mapping from names to lazy tensors, in file order.
+
+    `open` and `merge` make one; the constructor is not public. Asking for a name that it lacks
+    raises a `MismatchError` that is also a `KeyError`.
+
+    Example:
+        >>> with loadstone.open("model/") as checkpoint:
+        ...     shapes = {name: tensor.shape for name, tensor in checkpoint.items()}
+    """
 
     def __init__(self, model: Model) -> None:
         self._model, self._tensors = model, model.tensors
@@ -54,7 +62,17 @@ class Checkpoint(Mapping[str, Tensor], HasTree):
         return tied_names(self._tensors)
 
     def subtree(self, prefix: str) -> Checkpoint:
-        """What lies under a prefix, with the prefix removed. Closing either closes both."""
+        """What lies under a prefix, with the prefix removed.
+
+        Args:
+            prefix: The start of some names, such as "state_dict", or a pipeline's component.
+
+        Returns:
+            A checkpoint that shares the open files. Closing either closes both.
+
+        Raises:
+            MismatchError: Nothing lies under the prefix.
+        """
         return Checkpoint(subtree(self._model, prefix)) if prefix else self
 
     def __getitem__(self, name: str) -> Tensor:

@@ -53,8 +53,23 @@ class RawTensor(Tensor):
 def raw(path: PathLike, shape: int | Sequence[int], dtype: Any, mode: str = "r") -> RawTensor:
     """A file of nothing but little-endian values in C order, as a lazy tensor.
 
-    Mode "r" reads and "r+" also assigns; neither changes the file's size. "w+" first makes a file
-    of zeros, in place of any that is there.
+    Args:
+        path: A local file.
+        shape: The tensor's shape.
+        dtype: Its dtype, or a name of one.
+        mode: "r" reads and "r+" also assigns; neither changes the file's size. "w+" first makes a
+            file of zeros, in place of any that is there.
+
+    Returns:
+        A tensor that also has `close()`, and can be used in a `with` block.
+
+    Raises:
+        MismatchError: The file is too short for the shape.
+        SourceError: It cannot be opened or made.
+
+    Example:
+        >>> with loadstone.raw("ones.bin", (100,), "float32", "w+") as ones:
+        ...     ones[:] = 1
     """
     if mode not in ("r", "r+", "w+"):
         raise UsageError(f"the mode is 'r', 'r+' or 'w+', not {mode!r}.")
@@ -133,8 +148,22 @@ def create(
 ) -> contextlib.AbstractContextManager[Checkpoint]:
     """A new safetensors file of zeros, to fill by assignment inside a `with` block.
 
-    `specs` gives each name a shape and a dtype. The file takes the target's place only when the
-    block ends without an exception.
+    Args:
+        target: A local path that ends in ".safetensors".
+        specs: For each name, a shape and a dtype.
+        metadata: Text to store with the tensors.
+
+    Returns:
+        A context manager that gives the checkpoint. The file takes the target's place only when
+        the block ends without an exception.
+
+    Raises:
+        MismatchError: safetensors cannot hold one of the dtypes.
+        SourceError: Writing fails.
+
+    Example:
+        >>> with loadstone.create("ids.safetensors", {"ids": ((4,), "int64")}) as out:
+        ...     out["ids"][:] = [1, 2, 3, 4]
     """
     place = parse_target(target)
     if not place.is_local:

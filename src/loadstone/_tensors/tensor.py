@@ -44,6 +44,7 @@ class Tensor(Operators):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._node.shape
 
     @property
@@ -53,6 +54,7 @@ class Tensor(Operators):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._node.shape)
 
     @property
@@ -120,10 +122,21 @@ class Tensor(Operators):
 
     @property
     def T(self) -> Tensor:  # noqa: N802
+        """With its axes reversed, lazily."""
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Tensor:
-        """Permute the axes as NumPy does; with no arguments, reverse them."""
+        """Permute the axes as NumPy does.
+
+        Args:
+            *axes: Their new order. With none, they are reversed.
+
+        Returns:
+            A lazy tensor.
+
+        Raises:
+            ValueError: The order does not name each axis once.
+        """
         order = list(range(self.ndim))[::-1]
         if axes and axes[0] is not None:
             order = [parse_axis(axis, self.ndim) for axis in integers(axes)]
@@ -132,16 +145,48 @@ class Tensor(Operators):
         return derive(self, self._node.rearranged(lambda node: views.transpose(node, order)))
 
     def reshape(self, *shape: Any) -> Tensor:
-        """The same elements in C order. One size may be -1."""
+        """Give the same elements, in C order, another shape.
+
+        Args:
+            *shape: The new sizes, of which one may be -1.
+
+        Returns:
+            A lazy tensor.
+
+        Raises:
+            ValueError: The shape has another number of elements.
+        """
         sizes = parse_shape(integers(shape), self.shape)
         return derive(self, self._node.rearranged(lambda node: views.reshape(node, sizes)))
 
     def astype(self, dtype: Any) -> Tensor:
-        """Cast, rounding as torch does. Reading warns if a finite value overflows a float."""
+        """Cast, rounding as torch does. Reading warns if values overflow, or many become zero.
+
+        Args:
+            dtype: A name such as "bf16", or a dtype of NumPy or of a framework.
+
+        Returns:
+            A lazy tensor.
+
+        Raises:
+            ValueError: The dtype is not known.
+        """
         return derive(self, cast(self._node, as_dtype(dtype)))
 
     def shard(self, rank: int, world: int, axis: int = 0) -> Tensor:
-        """One of `world` parts, cut as `torch.chunk` does; the last ones may be empty."""
+        """Take one of several parts, cut as `torch.chunk` does.
+
+        Args:
+            rank: Which part, from 0.
+            world: How many there are.
+            axis: The axis that is cut.
+
+        Returns:
+            A lazy tensor. The last parts may be empty.
+
+        Raises:
+            ValueError: The rank or the axis is out of range.
+        """
         if not 0 <= rank < world:
             raise ValueError(f"rank {rank} is outside a world of {world}")
         axis = parse_axis(axis, self.ndim)
@@ -149,7 +194,21 @@ class Tensor(Operators):
         return self[(*[slice(None)] * axis, slice(rank * step, (rank + 1) * step))]
 
     def read(self, framework: str = "numpy", device: Any = None) -> Any:
-        """A new, writable, C-contiguous array in native byte order, valid after closing."""
+        """Read the values.
+
+        Args:
+            framework: "numpy", "torch", "jax", "tinygrad" or "paddle".
+            device: Where the array goes, as that framework names it.
+
+        Returns:
+            A new, writable, C-contiguous array in native byte order, valid after closing.
+
+        Raises:
+            DamagedError: The file is cut short, or fails a checksum.
+            FormatError: The tensor has no values that can be read, as a meta tensor has none.
+            MismatchError: The framework lacks the dtype.
+            SourceError: Reading fails, or the file has changed.
+        """
         node = self._node
         if framework == "numpy" and device is None and type(node) is Stored:
             array = node.read_at_once() if self._sliced or node.source is node.source.root else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from math import prod
 
 from loadstone._codecs.ggml import BLOCK_TYPES, DECODABLE, NEED_TABLES, BlockType
@@ -109,16 +108,9 @@ def _tensor(
             error = _cannot_decode(label, f"big-endian {encoding}")
             return Tensor(Unreadable(shape, FLOAT32, error), encoding)
         blocks = from_big_endian(blocks, encoding)
-    if encoding not in DECODABLE:
-        error = _cannot_decode(label, encoding)
-    elif encoding in NEED_TABLES and not find_spec("gguf"):
-        error = FormatError(
-            label,
-            f"dequantizing {encoding} blocks needs the tables of the gguf package. "
-            "Run: pip install 'loadstone[gguf]'",
-        )
-    else:
+    if encoding in DECODABLE:
         return Tensor(decode_blocks(blocks, encoding, shape), encoding)
+    error = _cannot_decode(label, encoding)
     return Tensor(Undecodable(shape, error, encoding, blocks), encoding)
 
 
