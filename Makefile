@@ -8,7 +8,7 @@ LLAMA_CPP_FOLDER ?= .llama-cpp
 
 KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
 
-.PHONY: demo test test-slow test-gpu test-portable test-oldest test-sanitized lint bench fuzz
+.PHONY: demo test test-slow test-gpu test-portable test-oldest test-sanitized lint docs bench fuzz
 .PHONY: test-llama-cpp test-llama-cpp-slow
 
 # The demo's environment holds loadstone and its dependencies, and no framework.
@@ -75,6 +75,9 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/ready
+	$(BIN)/mkdocs build --strict
 
 # In an environment of its own, because TensorFlow holds back packages that the tests use.
 bench:

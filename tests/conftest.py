@@ -1,5 +1,6 @@
 import mmap
 import os
+import re
 
 import pytest
 
@@ -30,6 +31,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--portable", action="store_true", help="take away the calls that only Linux has"
     )
+    parser.addoption(
+        "--complete", action="store_true", help="fail a test that lacks clang, chromium or the Hub"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--complete"):
+        if re.search(r"needs (clang|chromium|the Hugging Face Hub)", str(report.longrepr)):
+            report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,11 @@
 
 import inspect
 import io
+import shutil
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 from click.testing import CliRunner
 
@@ -16,6 +18,8 @@ CLASSIC = [
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 ]
 TORCH_DTYPES = [*CLASSIC, "uint16", "uint32", "uint64", *FLOAT8]
+
+needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="tinygrad's CPU needs clang")
 
 
 def to_numpy(value):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hub_support import snapshot
 from safetensors import safe_open
 from safetensors.torch import load_file
 from support import assert_same, torch_bytes
@@ -192,7 +193,9 @@ def test_spellings_of_a_size(text, size):
 def test_a_hub_model_with_tied_weights_gives_identical_logits(tmp_path):
     import transformers
 
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").eval()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        snapshot("google-t5/t5-small")
+    ).eval()
     model.config.save_pretrained(tmp_path / "old")
     torch.save(model.state_dict(), tmp_path / "old" / "pytorch_model.bin")
     report = loadstone.convert(tmp_path / "old", tmp_path / "new", max_shard_size="100MB")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from hub_support import snapshot
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "bert_qa.py"
 qa = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
@@ -32,7 +32,7 @@ CASES = [
 @pytest.fixture(scope="module")
 def folder():
     files = ["model.safetensors", "config.json", "tokenizer*.json", "vocab.txt"]
-    return snapshot_download(qa.MODEL, allow_patterns=files)
+    return snapshot(qa.MODEL, files)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import FLOAT8, TORCH_DTYPES, assert_same, to_numpy
+from support import FLOAT8, TORCH_DTYPES, assert_same, needs_clang, to_numpy
 
 import loadstone
 from loadstone._dtypes import DTYPES
@@ -29,7 +29,6 @@ with warnings.catch_warnings(action="ignore"):
     import paddle
     import tinygrad
 
-needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="tinygrad's CPU needs clang")
 NEW = ["jax", "paddle", pytest.param("tinygrad", marks=needs_clang)]
 ALL = ["torch", *NEW]
 MUTABLE = ["numpy", "torch", *NEW[1:]]

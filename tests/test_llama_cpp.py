@@ -25,7 +25,7 @@ import sentencepiece
 import torch
 import transformers
 from gguf_models import CASES, TEXTS, edit_json, logits, make_model, randomize, read_gguf
-from huggingface_hub import hf_hub_download
+from hub_support import snapshot
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
@@ -239,14 +239,11 @@ def test_real_vocabularies_come_back_with_their_tokens(tmp_path, name):
             assert tokens == list(map(int, answer.split())), text
 
 
+_FILES = ["*config.json", "model.safetensors", "tokenizer.json"]
+
+
 def download(repository, folder):
-    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
-    folder.mkdir()
-    for name in [*names, "tokenizer_config.json"]:
-        try:
-            shutil.copy(hf_hub_download(repository, name), folder / name)
-        except OSError as error:
-            pytest.skip(f"cannot download {repository}: {error}")
+    shutil.copytree(snapshot(repository, _FILES), folder)
     return folder
 
 

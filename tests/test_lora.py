@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from hub_support import snapshot
 from support import assert_same, run_cli
 from torch import nn
 
@@ -265,10 +266,7 @@ def test_two_adapters_may_not_replace_one_tensor_differently(plain, tmp_path):
 
 def test_a_real_model_gives_pefts_logits(tmp_path):
     name = "distilbert/distilgpt2"
-    try:
-        base = transformers.AutoModelForCausalLM.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"the Hub cannot be reached: {error}")
+    base = transformers.AutoModelForCausalLM.from_pretrained(snapshot(name))
     theirs = tuned(base, tmp_path / "adapter", target_modules="all-linear", fan_in_fan_out=True)
     loadstone.convert(f"hf://{name}", tmp_path / "merged/", lora=tmp_path / "adapter")
     ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import safetensors
 import training_runs
-from support import assert_same
+from support import assert_same, needs_clang
 
 import loadstone
 
 
-@pytest.mark.parametrize("name", ["torch", "tinygrad"])
+@pytest.mark.parametrize("name", ["torch", pytest.param("tinygrad", marks=needs_clang)])
 def test_a_run_resumed_in_a_new_process_has_the_same_losses(tmp_path, name):
     unbroken, checkpointer = training_runs.run(name, tmp_path / "unbroken", 8, seed=0)
     checkpointer.wait()
@@ -26,6 +26,7 @@ def test_a_run_resumed_in_a_new_process_has_the_same_losses(tmp_path, name):
     assert last[0].read_bytes() == last[1].read_bytes()
 
 
+@needs_clang
 def test_a_tinygrad_parameter_is_stored_once_under_its_first_name(tmp_path):
     state = training_runs.tinygrad_state(0)
     loadstone.save(state, tmp_path / "state.safetensors")

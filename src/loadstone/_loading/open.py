@@ -42,7 +42,7 @@ def open(
 
     Example:
         >>> with loadstone.open("model/") as checkpoint:
-        ...     rows = checkpoint["lm_head.weight"][:4].read()
+        ...     head = checkpoint["lm_head.weight"].read()
     """
     if mode not in ("r", "r+"):
         raise UsageError(f"the mode is 'r' or 'r+', not {mode!r}. Use create for a new file.")

@@ -163,7 +163,8 @@ def create(
 
     Example:
         >>> with loadstone.create("ids.safetensors", {"ids": ((4,), "int64")}) as out:
-        ...     out["ids"][:] = [1, 2, 3, 4]
+        ...     ids = out["ids"]
+        ...     ids[:] = [1, 2, 3, 4]
     """
     place = parse_target(target)
     if not place.is_local:
