@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from urllib.parse import unquote
 
 # A password, even one with an unescaped '/', and any user of a web server, which may be a token.
 # Elsewhere a bare name before '@' means something else: hf://repo@rev, abfs://container@account.
@@ -37,6 +36,8 @@ def hide_secrets(text: str) -> str:
 
 def scrub(text: str, url: str = "") -> str:
     """Another library's message, without the secrets of this URL or of any URL that it quotes."""
+    from urllib.parse import unquote
+
     passwords = [login.removesuffix("@").rpartition(":")[2] for login in _LOGIN.findall(url)]
     values = re.findall(r"=([^&]+)", url.partition("?")[2])
     signatures = [value for value in values if len(value) >= _SHORTEST_SIGNATURE]

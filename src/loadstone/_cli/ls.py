@@ -24,7 +24,7 @@ from loadstone._cli.output import (
 from loadstone._collector import no_collections
 from loadstone._models.checkpoint import model_of
 from loadstone._models.quantization.summary import Summary, summarize
-from loadstone._tensors.tensor import dtype_of
+from loadstone._tensors.tensor import dtype_of, node_of
 from loadstone._text import counted, human_bytes
 
 _SHOWN = 12
@@ -121,13 +121,14 @@ def _show(checkpoint: loadstone.Checkpoint, summary: Summary, everything: bool) 
         _say_rest(len(tied), everything)
     _show_values("Metadata", checkpoint.metadata, everything)
     _show_values("Extras", checkpoint.extras, everything)
-    stored = [tensor for name, tensor in checkpoint.items() if name not in aliases]
+    nodes = (node_of(tensor) for name, tensor in checkpoint.items() if name not in aliases)
+    stored = Counter((node.dtype, node.shape) for node in nodes)
     sizes: Counter[str] = Counter()
-    for tensor in stored:
-        sizes[dtype_of(tensor).name] += tensor.nbytes
+    for (dtype, shape), count in stored.items():
+        sizes[dtype.name] += count * prod(shape) * dtype.itemsize
     totals = [
         counted(len(checkpoint), "tensor") + (f" ({len(aliases):,} tied)" if aliases else ""),
-        counted(sum(prod(tensor.shape) for tensor in stored), "value"),
+        counted(sum(count * prod(shape) for (_, shape), count in stored.items()), "value"),
         human_bytes(sizes.total()),
     ]
     kinds = ", ".join(f"{name} {human_bytes(size)}" for name, size in sizes.most_common())

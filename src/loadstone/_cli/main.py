@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -111,9 +112,12 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if threading.current_thread() is threading.main_thread():  # so that partial files are removed
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Products use one BLAS thread each. The others would only spin beside ours as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         cli(prog_name="loadstone")
     finally:
+        gc.freeze()  # or the interpreter searches every object as it exits
         try:
             sys.stdout.flush()
         except OSError:  # already told; Python would try again at exit, and change the status

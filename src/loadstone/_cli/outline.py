@@ -5,26 +5,31 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from typing import Any
 
-from loadstone._tensors.tensor import Tensor, dtype_of
+from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._text import human_bytes
 
 _PART = re.compile(r"(?<=[^./][./])")
 _LAST_NUMBER = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
 _DEEPEST = 24
 
+_Cells = tuple[str, str, str]
 Row = tuple[str, str, str, str, str]
 """The name with its branch lines, the dtype, the shape, the size and a remark."""
 
 
-@dataclass
 class _Branch:
-    branches: dict[str, _Branch] = field(default_factory=dict)
-    cells: tuple[str, str, str] | None = None
-    nbytes: int = 0
-    look: int = 0
-    """Equal for branches that would be printed alike."""
+    """Repeated layers share one, so there are about as many as the lines of a folded listing."""
+
+    __slots__ = ("branches", "cells", "look", "nbytes")
+
+    def __init__(
+        self, branches: dict[str, _Branch], cells: _Cells | None, nbytes: int, look: int
+    ) -> None:
+        self.branches, self.cells, self.nbytes = branches, cells, nbytes
+        self.look = look
+        """Equal for branches that would be printed alike, in whatever order."""
 
 
 def outline(
@@ -36,23 +41,36 @@ def outline(
     lines: str,
 ) -> Iterator[Row]:
     """`lines` has the three characters for a branch, the last branch and a line going past."""
-    root = _Branch()
+    tree: dict[str, Any] = {}  # of dicts, with branches as leaves
+    known: dict[Hashable, _Branch] = {}
+    looks: dict[Hashable, int] = {}
     for name, tensor in tensors.items():
-        size = 0 if name in aliases else tensor.nbytes
-        branch = root
-        for part in _PART.split(name, _DEEPEST):
-            branch = branch.branches.setdefault(part, _Branch())
-            branch.nbytes += size
+        node = node_of(tensor)
         remark = "tied" if name in aliases else remarks.get(name) or tensor.encoding or ""
-        branch.cells = dtype_of(tensor).name, str(list(tensor.shape)), remark
-    _classify(root, {})
-    return _rows(root, None, fold, lines)
+        key = node.dtype.name, node.shape, remark
+        if key not in known:
+            cells = node.dtype.name, str(list(node.shape)), remark
+            size = 0 if name in aliases else node.nbytes
+            known[key] = _Branch({}, cells, size, looks.setdefault(key, len(looks)))
+        *path, last = _PART.split(name, _DEEPEST)
+        below = tree
+        for part in path:
+            below = below.get(part) or below.setdefault(part, {})
+        below[last] = known[key]
+    return _rows(_shared(tree, known, looks), None, fold, lines)
 
 
-def _classify(branch: _Branch, looks: dict[Hashable, int]) -> int:
-    below = frozenset((key, _classify(child, looks)) for key, child in branch.branches.items())
-    branch.look = looks.setdefault((branch.cells, below), len(looks))
-    return branch.look
+def _shared(
+    tree: dict[str, Any], known: dict[Hashable, _Branch], looks: dict[Hashable, int]
+) -> _Branch:
+    for part, below in tree.items():
+        if type(below) is dict:
+            tree[part] = _shared(below, known, looks)
+    key = tuple(tree.items())
+    if key not in known:
+        look = looks.setdefault(frozenset((part, child.look) for part, child in key), len(looks))
+        known[key] = _Branch(tree, None, sum(child.nbytes for _, child in key), look)
+    return known[key]
 
 
 def _rows(parent: _Branch, indent: str | None, fold: bool, lines: str) -> Iterator[Row]:

@@ -85,9 +85,12 @@ def read_stored(file: Input) -> tuple[dict[str, Tensor], entry.Fields, dict[str,
 
 
 def _usual_tensors(file: Input, header: dict[str, Any], start: int) -> dict[str, Tensor] | None:
-    """Quickly, if all are of plain dtypes and listed in the order of their bytes; or else None."""
+    """Quickly, if all are of plain dtypes and listed in the order of their bytes; or else None.
+
+    The header is emptied if they are: it takes more memory than the tensors do.
+    """
     kinds: dict[tuple[Any, ...], tuple[DType, tuple[int, ...], int]] = {}
-    tensors, source, reached = {}, file.source, 0
+    found, reached = [], 0
     try:
         for name, fields in header.items():
             key = fields["dtype"], *fields["shape"]
@@ -97,13 +100,19 @@ def _usual_tensors(file: Input, header: dict[str, Any], start: int) -> dict[str,
                 if item.code in _PACKED_BITS:
                     return None
                 kind = kinds[key] = _DTYPES[item.code], item.shape, item.end - item.begin
-            dtype, shape, size = kind
-            if fields["data_offsets"] != [reached, reached + size]:
+            begin, reached = reached, reached + kind[-1]
+            if fields["data_offsets"] != [begin, reached]:
                 return None
-            tensors[name] = Tensor(Stored(source, start + reached, dtype, shape))
-            reached += size
+            found.append(kind)
     except (KeyError, TypeError, DamagedError):  # the careful way says what is wrong
         return None
+    if start + reached > file.source.size:
+        return None
+    names, tensors = list(header), {}
+    header.clear()
+    for name, (dtype, shape, size) in zip(names, found, strict=True):
+        tensors[name] = Tensor(Stored(file.source, start, dtype, shape))
+        start += size
     return tensors
 
 

@@ -6,7 +6,6 @@ import errno
 import os
 import re
 import stat
-from pathlib import Path
 
 from loadstone._errors import FormatError, MissingFileError, SourceError, io_error
 from loadstone._storage.base import Root
@@ -111,6 +110,8 @@ class LocalFolder(Folder):
         return file
 
     def leads_outside(self, name: str) -> str | None:
+        from pathlib import Path
+
         real, top = Path(os.path.realpath(self.locate(name))), Path(os.path.realpath(self._top))
         # In the Hub's cache, each file of a snapshot is a link into the repository's blobs.
         blobs = [parent.with_name("blobs") for parent in top.parents if parent.name == "snapshots"]

@@ -164,6 +164,8 @@ class Archive:
                 text = name.decode() if name.isascii() else _decode(name)
                 if text in entries:
                     self._hidden.append(entries[text])
+                if size == stored:
+                    size = stored  # one object and not two, for each of very many
                 entries[text] = (name, flags, method, crc, stored, size, header)
                 starts.append(header)
         except struct.error as error:

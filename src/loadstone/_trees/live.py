@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import copy
 import dataclasses
 import enum
@@ -78,6 +77,8 @@ def has_state_dict(node: Any) -> bool:
 
 def is_data(node: Any) -> bool:
     """Whether the object is nothing but its attributes."""
+    import argparse
+
     if isinstance(node, argparse.Namespace | types.SimpleNamespace):
         return True
     return dataclasses.is_dataclass(node) and not isinstance(node, type)

@@ -82,8 +82,7 @@ def diff(
                 {name: item for name, item in side.items() if is_kept(name)}
                 for side in (first, second, ours, theirs)
             )
-        pairs = {name: (tensor, second[name]) for name, tensor in first.items() if name in second}
-        found = compare_tensors(pairs, float(rtol), float(atol), progress)
+        found = compare_tensors(_paired(first, second), float(rtol), float(atol), progress)
         only_a, only_b = _absent(first, second), _absent(second, first)
         renamed = find_renames(only_a, only_b)
     changed = {
@@ -144,6 +143,10 @@ def _filter(
     if not any(included(name) and not excluded(name) for name in names):
         raise MissingNameError("the exclusions leave nothing to compare. Exclude less.")
     return lambda name: included(name) and not excluded(name)
+
+
+def _paired(first: Tensors, second: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
+    return {name: (tensor, second[name]) for name, tensor in first.items() if name in second}
 
 
 def _absent(side: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,10 +28,11 @@ class Figures(NamedTuple):
 
 def figures_of(found: Comparison) -> Figures:
     """For a tensor that was compared in one piece."""
-    norm_a, norm_b = math.sqrt(found.aa), math.sqrt(found.bb)
-    cosine: float | None = 1.0
-    if found.changed or found.unlike:
-        cosine = min(max(found.ab / (norm_a * norm_b), -1.0), 1.0) if norm_a and norm_b else None
+    norm_a = math.sqrt(found.aa)
+    if not found.changed and not found.unlike:
+        return Figures(0, 0.0, 0.0, 1.0, norm_a, norm_a, 0.0)
+    norm_b = math.sqrt(found.bb)
+    cosine = min(max(found.ab / (norm_a * norm_b), -1.0), 1.0) if norm_a and norm_b else None
     if found.unlike:
         count = found.mismatched + found.unlike
         return Figures(count, math.inf, math.inf, cosine, norm_a, norm_b, math.inf)

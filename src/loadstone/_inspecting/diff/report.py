@@ -175,4 +175,6 @@ def roll_up(entries: Collection[TensorDiff]) -> GroupDiff:
 
 def relative(l2: float, norm: float) -> float:
     """Any change from all zeros is infinite."""
-    return l2 / norm if norm else math.inf if l2 else 0.0
+    if not l2:
+        return 0.0
+    return l2 / norm if norm else math.inf

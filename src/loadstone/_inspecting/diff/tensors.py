@@ -45,7 +45,7 @@ def compare_tensors(
     for name in rest:
         figures = pair_of[name].distance.figures() if name in pair_of else None
         found[name] = _entry(*pairs[name], figures, bool(rtol or atol))
-    return {name: found[name] for name in pairs}
+    return {name: found[name] for name in pairs} if rest else found
 
 
 def _entry(first: Tensor, second: Tensor, figures: Figures | None, is_lenient: bool) -> TensorDiff:
