@@ -118,8 +118,8 @@ ROWS = [
         "Open many (zip)",
         many_zip,
         {OURS: our_open, "torch.load(mmap=True)": torch_map, "ztensor": ztensor_open},
-        ["torch.load(mmap=True)"],
-        3,
+        ["ztensor"],
+        1,
     ),
     Row(
         "ls",

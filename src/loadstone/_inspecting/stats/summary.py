@@ -25,21 +25,23 @@ class Summary:
         self.least, self.most = math.inf, -math.inf
         self.total = self.squares = Fraction()
         self.bins: list[int] = []
-        self._patterns: Array | int = 0
+        self._tables: list[Array] = []  # of counts; one for each thread that has been at work
         self._counted = 0
 
     def count_patterns(self, values: Array) -> None:
         """Narrow values have few bit patterns. Counting those is quick, and takes one sweep."""
         dtype = self.node.dtype
-        counts = np.zeros(256**dtype.itemsize, np.int64)
+        with self._lock:
+            counts = self._tables.pop() if self._tables else np.zeros(256**dtype.itemsize, np.int64)
         sums.count_patterns(counts, values)
         with self._lock:
-            self._patterns = counts = counts + self._patterns
             self._counted += values.size
             if self._counted < math.prod(self.node.shape):
+                self._tables.append(counts)
                 return
-            self._patterns = 0
-        (seen,) = counts.nonzero()
+        while self._tables:
+            counts += self._tables.pop()
+        seen = np.flatnonzero(counts != 0)  # several times as fast as on the integers
         (distinct,) = steps(seen.astype(f"u{dtype.itemsize}").view(dtype.carrier), dtype)
         self.add(distinct, counts[seen])
         self.bin(distinct, counts[seen])
