@@ -19,6 +19,7 @@ from support import run_cli
 import loadstone
 from loadstone._formats.table import WRITERS
 from loadstone._saving import plan, workers
+from loadstone._storage.file import File
 
 SHARDED = {"max_shard_size": "20kB", "dtype": "float16"}
 
@@ -173,6 +174,23 @@ def test_a_task_carries_neither_data_nor_other_tensors(source, tmp_path):
     loadstone.convert(source, tmp_path / "out", executor=executor, **SHARDED)
     assert max(map(len, executor.sent)) < 4000
     assert [b"layer.7" in sent for sent in executor.sent].count(True) == 1
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_what_all_tasks_need_is_done_once(normalized, tmp_path, monkeypatch):
+    """They all read views of one checksummed record, and perhaps need its norm."""
+    flat = torch.randn(8, 20_000)
+    torch.save({"flat": flat, "rows": list(flat)}, tmp_path / "in.pt")
+    sizes, fetch = [], File.fetch
+    monkeypatch.setattr(File, "fetch", lambda f, at, to: sizes.append(len(to)) or fetch(f, at, to))
+    with loadstone.open(tmp_path / "in.pt") as checkpoint:
+        state = dict(checkpoint.subtree("rows"))
+        if normalized:
+            norm = checkpoint["flat"].norm()
+            state = {name: row / norm for name, row in state.items()}
+        loadstone.convert(state, tmp_path / "out", max_shard_size=80_000, executor=Replaying())
+        assert flat.nbytes < sum(sizes) < 3.5 * flat.nbytes
+        assert_as_local(state, tmp_path / "out", max_shard_size=80_000)
 
 
 def test_what_cannot_be_sent_is_told(source, tmp_path):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable
 
+_MOST_CANDIDATES, _LONGEST_NAME = 20_000, 300  # so that a suggestion stays quick
+
 
 def printable(text: str) -> str:
     """Escape whatever a terminal would obey instead of showing."""
@@ -47,7 +49,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     import difflib
 
     # Matching is quadratic in the length of a name, so both lists and names are capped.
-    names = [other for other in itertools.islice(known, 20_000) if len(other) < 300]
+    names = [
+        other for other in itertools.islice(known, _MOST_CANDIDATES) if len(other) < _LONGEST_NAME
+    ]
     near = [other for other in names if other.endswith(f".{name}")][:3]
     near = near or difflib.get_close_matches(name[:300], names, n=3)
     return f" Did you mean {' or '.join(map(quoted, near))}?" if near else ""

@@ -25,6 +25,8 @@ from loadstone._cli.output import print_json, say, say_wrapped, table
 from loadstone._errors import UsageError
 from loadstone._text import counted, human_bytes, some
 
+_WORTH_A_RATE = 10_000_000  # bytes; with fewer, the time is that of starting
+
 
 def _renames(
     ctx: click.Context, param: click.Parameter, rules: tuple[str, ...]
@@ -172,7 +174,9 @@ def _summarise(report: loadstone.WriteReport, seconds: float) -> None:
         table(((name, _origin(report, name)) for name in [*report.written, *report.tied]), "<<")
         say(f"Would write {what}, to {where}{shards}", bold=True)
     else:
-        rate = f", {human_bytes(report.nbytes / seconds)}/s" if report.nbytes > 1e7 else ""
+        rate = (
+            f", {human_bytes(report.nbytes / seconds)}/s" if report.nbytes > _WORTH_A_RATE else ""
+        )
         say(f"Wrote {what}, to {where}{shards} ({seconds:.1f} s{rate})", bold=True)
     if report.tied:
         say_wrapped(f"Tied, so stored once (--tied copy stores each): {some(report.tied, 5)}.")

@@ -17,6 +17,7 @@ _DEEPEST = 24
 _Cells = tuple[str, str, str]
 Row = tuple[str, str, str, str, str]
 """The name with its branch lines, the dtype, the shape, the size and a remark."""
+_LONGEST_FOLDED = 200  # characters; the pattern is quadratic in them
 
 
 class _Branch:
@@ -93,7 +94,7 @@ def _folded(parent: _Branch) -> list[tuple[str, _Branch, int]]:
     """Siblings that differ only in a number, as one line for each run of numbers."""
     families: dict[Hashable, list[tuple[int, str]]] = {}
     for key, branch in parent.branches.items():
-        match = _LAST_NUMBER.fullmatch(key) if len(key) < 200 else None
+        match = _LAST_NUMBER.fullmatch(key) if len(key) < _LONGEST_FOLDED else None
         family: Hashable = (match[1], match[3], branch.look) if match else key
         families.setdefault(family, []).append((int(match[2]) if match else 0, key))
     groups = []

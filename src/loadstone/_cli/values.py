@@ -13,7 +13,7 @@ from loadstone._engine.reader import Reader
 from loadstone._engine.sweep import read_all, read_into, sweep
 from loadstone._inspecting.numbers import native
 from loadstone._numpy import Array, np
-from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._tensors.tensor import Tensor, dtype_of, name_of, node_of
 
 SHOWN = 1000
 """The most values that are printed in full."""
@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 16
 
 
 def _read(tensor: Tensor) -> Array:
-    return native(read_all([(tensor._name, node_of(tensor))])[0], dtype_of(tensor))
+    return native(read_all([(name_of(tensor), node_of(tensor))])[0], dtype_of(tensor))
 
 
 def values_text(tensor: Tensor, columns: int) -> tuple[str, bool]:
@@ -37,7 +37,7 @@ def values_text(tensor: Tensor, columns: int) -> tuple[str, bool]:
     small = np.zeros([min(n, 2 * edge + 1) for n in tensor.shape], dtype_of(tensor).carrier)
     ends = [[slice(edge), slice(-edge, None)] if n > 2 * edge else [slice(n)] for n in tensor.shape]
     corners = list(itertools.product(*ends))
-    read_into([(tensor._name, node_of(tensor[c])) for c in corners], [small[c] for c in corners])
+    read_into([(name_of(tensor), node_of(tensor[c])) for c in corners], [small[c] for c in corners])
     small = native(small, dtype_of(tensor))
     return np.array2string(small, columns, precision=4, threshold=0, edgeitems=edge), False
 
@@ -53,7 +53,7 @@ def values_json(tensor: Tensor) -> Iterator[str]:
     def check(index: int, box: Box, reader: Reader) -> None:
         node.take(box, reader)
 
-    sweep([(tensor._name, node)], check)  # no one of the reads below covers a checksum
+    sweep([(name_of(tensor), node)], check)  # no one of the reads below covers a checksum
     return _nested(tensor)
 
 

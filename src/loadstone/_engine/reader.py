@@ -103,7 +103,7 @@ class ChecksumTracker:
         """Check the records that were read in part, and pass on the warnings."""
         if self._open:
             threads = max(source.root.threads for source in self._open) or local_threads()
-            run_all(self._settle, list(self._open), threads)
+            run_all(self._check_rest, list(self._open), threads)
             self._open.clear()
         for message, (faults, total) in self._tallies.items():
             if faults and faults >= total * _TELLING_SHARE:
@@ -111,7 +111,7 @@ class ChecksumTracker:
         for message in self.warnings:
             warn(message)
 
-    def _settle(self, source: Source) -> None:
+    def _check_rest(self, source: Source) -> None:
         account, checksum = self._open[source], source.checksum
         assert checksum
         if account.count >= source.size - checksum.lead:

@@ -62,7 +62,7 @@ def run_passes(
     for _, ready in sorted(rounds.items()):
         for start in range(0, len(ready), _AT_ONCE):
             group = ready[start : start + _AT_ONCE]
-            _run_together([_Running(node, names[node], tracker) for node in group], threads)
+            _run_together([_RunningPass(node, names[node], tracker) for node in group], threads)
             for needed in (needed for node in group for needed in needs[node]):
                 uses[needed] -= 1
                 if not uses[needed] and not needed.lasting:
@@ -87,13 +87,13 @@ def _is_known(node: Node) -> bool:
     return isinstance(node, Pass) and node.result is not None
 
 
-def _run_together(group: Sequence[_Running], threads: int) -> None:
+def _run_together(group: Sequence[_RunningPass], threads: int) -> None:
     while group := [running for running in group if running.advance()]:
         pieces = (piece for running in group for piece in running.pieces())
         run_all(lambda piece: piece[0].measure(piece[1], piece[2]), pieces, threads)
 
 
-class _Running:
+class _RunningPass:
     """A pass, and the scan that it has come to."""
 
     def __init__(self, node: Pass, name: str | None, tracker: ChecksumTracker) -> None:
@@ -115,12 +115,12 @@ class _Running:
                 result = Constant(array.reshape(node.shape), node.dtype)
             self._tracker.results[node] = result
             return False
-        self._together = _Together(self._scan.nodes)
+        self._together = _JointGraph(self._scan.nodes)
         self._early: dict[int, tuple[Box, Any]] = {}
         self._folded = 0
         return True
 
-    def pieces(self) -> Iterator[tuple[_Running, int, Box]]:
+    def pieces(self) -> Iterator[tuple[_RunningPass, int, Box]]:
         together = self._together
         if 0 in together.shape:
             return
@@ -149,7 +149,7 @@ class _Running:
                     self._folded += 1
 
 
-class _Together(Computed):
+class _JointGraph(Computed):
     """Several nodes as one graph, so that what they share is computed once."""
 
     __slots__ = ()

@@ -13,7 +13,7 @@ from loadstone._formats.writing import Document
 from loadstone._limits import DEFAULT_LIMITS, LimitUsage
 from loadstone._storage.folders import Folder
 from loadstone._storage.memory import Memory
-from loadstone._tensors.tensor import Tensor, node_of
+from loadstone._tensors.tensor import Tensor, node_of, set_stays_numpy
 from loadstone._text import some
 
 KEY = "loadstone"
@@ -139,7 +139,7 @@ def tree_of(fields: Fields, stored: dict[str, Tensor], file: Input) -> Any:
                 return None
             unused.pop(name, None)
             leaf = Tensor(node_of(tensors[name]), encoding or tensors[name].encoding)
-            leaf._stays_numpy = stays_numpy
+            set_stays_numpy(leaf, stays_numpy)
             return leaf
 
         try:

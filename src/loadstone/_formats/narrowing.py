@@ -10,7 +10,7 @@ from typing import Any
 from loadstone._formats.writing import Document, note_lost_metadata
 from loadstone._limits import Limits
 from loadstone._pickles.emitter import MOST_INT_BITS
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, stays_numpy
 from loadstone._trees.naming import join, name_extras, name_tensors, unique
 from loadstone._trees.plain import (
     AS_NUMBER,
@@ -31,7 +31,7 @@ def narrow(document: Document, notes: Notes, *also: type) -> Document:
     """Keep the basic types, and those of Counter, bytes and bytearray that are in `also`."""
     note_lost_metadata(document, notes)
     for name, tensor in document.tensors.items():
-        if tensor._stays_numpy:
+        if stays_numpy(tensor):
             notes.add(AS_TENSOR, name)
     narrower = _Narrower(notes, frozenset((*_ALWAYS, *also)))
     tree = narrower.visit(document.tree, None)

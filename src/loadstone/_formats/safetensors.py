@@ -38,6 +38,7 @@ _RANKS = {dtype: rank for rank, dtype in enumerate(_CODES)}
 _PACKED_BITS = {"F6_E3M2": 6, "F6_E2M3": 6, "F4": 4}
 METADATA = "__metadata__"
 _MOST_HEADER = 100_000_000  # the reference library opens no larger
+_IMPLAUSIBLE_HEADER = 1 << 40  # bytes; a smaller one that is too long is told as past a limit
 
 
 class _Item(NamedTuple):
@@ -54,7 +55,7 @@ def code_of(dtype: DType) -> str:
 def header_size(file: Input) -> int | None:
     """The length of the JSON, or None if the file is of another format."""
     size = int.from_bytes(file.head[:8], "little")
-    looks_right = 2 <= size < 1 << 40 and re.match(rb'\s*\{\s*("|\}|$)', file.head[8:])
+    looks_right = 2 <= size < _IMPLAUSIBLE_HEADER and re.match(rb'\s*\{\s*("|\}|$)', file.head[8:])
     return size if looks_right else None
 
 

@@ -14,7 +14,7 @@ from loadstone._dtypes import DTYPES
 from loadstone._errors import MismatchError
 from loadstone._frameworks import RANDOM_KEY
 from loadstone._numpy import np
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, stays_numpy
 from loadstone._text import quoted
 from loadstone._trees.naming import LONE_TENSOR, SCALARS, join, unique
 from loadstone._trees.plain import is_versions
@@ -30,6 +30,7 @@ _LONGEST_ALGORITHM = 100
 
 TensorMaker = Callable[[str, bool, str | None], Tensor]
 """Takes a name, whether the tensor stays NumPy, and an encoding that the tree gives it."""
+_EXACT_IN_JSON = 1 << 53  # other readers take numbers as doubles
 
 
 class Encoder:
@@ -81,7 +82,7 @@ class Encoder:
         if is_random_key(tensor):
             self.version = 2
             return {"key": name, "algorithm": str(tensor.encoding).removeprefix(RANDOM_KEY)}
-        return {"array" if tensor._stays_numpy else "tensor": name}
+        return {"array" if stays_numpy(tensor) else "tensor": name}
 
 
 def is_random_key(tensor: Tensor) -> bool:
@@ -102,7 +103,7 @@ def _encode_time(value: Any) -> dict[str, Any]:
 
 def _encode_value(value: Any) -> Any:
     kind = type(value)
-    if kind is int and abs(value) >= 1 << 53:
+    if kind is int and abs(value) >= _EXACT_IN_JSON:
         return {"int": hex(value)}
     if kind is float and not math.isfinite(value):
         return {"float": struct.pack(">d", value).hex()}

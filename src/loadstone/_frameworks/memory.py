@@ -8,7 +8,7 @@ from loadstone._dtypes import DType
 from loadstone._numpy import Array, np
 
 
-class _Loan:
+class _MemoryOwner:
     """The base of the view, through which the owner lives as long as the view does."""
 
     def __init__(self, owner: object, interface: dict[str, Any]) -> None:
@@ -26,7 +26,7 @@ def view_of(
     if 0 in shape:
         return np.empty(shape, dtype.carrier)
     layout = {"typestr": dtype.carrier.str, "shape": shape, "strides": strides}
-    return np.asarray(_Loan(owner, {"version": 3, "data": (address, False), **layout}))
+    return np.asarray(_MemoryOwner(owner, {"version": 3, "data": (address, False), **layout}))
 
 
 def repeats(array: Array) -> bool:

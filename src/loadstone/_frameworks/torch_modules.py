@@ -52,11 +52,6 @@ def _key_of(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _HIDDEN)
 
 
-def is_under(key: str, name: str) -> bool:
-    """Whether the key of a state dict belongs to the submodule with that path."""
-    return key.startswith(prefix_of(name))
-
-
 def prefix_of(name: str) -> str:
     return f"{key}." if (key := _key_of(name)) else ""
 

@@ -15,7 +15,7 @@ from loadstone._models.model import Model
 from loadstone._models.opening import SourceLike
 from loadstone._progress import progress_bar
 from loadstone._tensors.handover import hand_over
-from loadstone._tensors.tensor import Tensor, node_of
+from loadstone._tensors.tensor import Tensor, attributes_of, node_of, stays_numpy
 from loadstone._text import some
 from loadstone._transforms.cast import cast
 from loadstone._transforms.steps import Adapters
@@ -84,7 +84,7 @@ def read_tensors(
     place_of: dict[int, int] = {}
     groups: dict[bool, list[int]] = {}
     for name, tensor in model.tensors.items():
-        target = numpy if tensor._stays_numpy else adapter
+        target = numpy if stays_numpy(tensor) else adapter
         key = node_of(tensor).identity(), target
         place_of[id(tensor)] = place = places.setdefault(key, len(reads))
         if place == len(reads):
@@ -120,9 +120,9 @@ def with_arrays(
     """The model's tree, with arrays for its tensors and what `revive` makes of its records."""
     tree, lost = rebuild(model.tree, array, revive), []
     for name, tensor in model.tensors.items():
-        if tensor._attributes and hasattr(array(tensor), "__dict__"):
-            vars(array(tensor)).update(rebuild(tensor._attributes, array))
-        elif tensor._attributes:
+        if attributes_of(tensor) and hasattr(array(tensor), "__dict__"):
+            vars(array(tensor)).update(rebuild(attributes_of(tensor), array))
+        elif attributes_of(tensor):
             lost.append(name)
     if lost:
         warn(

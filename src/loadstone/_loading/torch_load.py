@@ -23,7 +23,7 @@ from loadstone._models.model import Model
 from loadstone._models.opening import open_model
 from loadstone._storage.folders import Folder
 from loadstone._storage.memory import Memory
-from loadstone._tensors.tensor import Tensor, dtype_of, node_of
+from loadstone._tensors.tensor import Tensor, dtype_of, node_of, stays_numpy
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque, attributes
 from loadstone._trees.rebuild import rebuild
@@ -116,7 +116,7 @@ def _moved(
 
     def moved(tensor: Tensor) -> Any:
         if id(own := array(tensor)) not in made:
-            made[id(own)] = own if tensor._stays_numpy else own.to(target(tensor))
+            made[id(own)] = own if stays_numpy(tensor) else own.to(target(tensor))
         return made[id(own)]
 
     return moved

@@ -31,6 +31,8 @@ from loadstone._text import quoted
 from loadstone._trees.naming import name_tensors
 from loadstone._trees.plain import Notes
 
+_LARGEST_FILE = 1 << 62  # bytes; offsets are signed 64-bit numbers
+
 
 class RawTensor(Tensor):
     """The Tensor that `raw` gives, which can also close its file."""
@@ -115,7 +117,7 @@ def _parse_shape(shape: Any, dtype: DType) -> Shape:
         sizes = (-1,)
     if min(sizes, default=0) < 0 or len(sizes) > DEFAULT_LIMITS.rank:
         raise UsageError(f"{shape!r} is not a shape. Give a size of zero or more for each axis.")
-    if prod(filter(None, sizes)) * dtype.itemsize >= 1 << 62:
+    if prod(filter(None, sizes)) * dtype.itemsize >= _LARGEST_FILE:
         raise UsageError(f"the shape {sizes} is larger than any file can be.")
     return sizes
 

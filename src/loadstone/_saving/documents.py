@@ -15,7 +15,7 @@ from loadstone._formats.writing import Document, Writer, is_flat
 from loadstone._models.model import Model
 from loadstone._models.ties import stored_name
 from loadstone._tensors.casts import is_wide_float
-from loadstone._tensors.tensor import Tensor, bare, dtype_of, node_of
+from loadstone._tensors.tensor import Tensor, attributes_of, bare, dtype_of, node_of
 from loadstone._text import some
 from loadstone._trees.naming import name_tensors
 from loadstone._trees.plain import FLATTENED, Notes, Simplifier, is_versions
@@ -89,7 +89,7 @@ def _plain_tree(model: Model, writer: Writer, notes: Notes) -> Any:
     if writer.nests:
         tree = Simplifier(notes, as_text=writer.as_text)(model.tree)
         named = name_tensors(tree, model.limits)
-        if named == wanted and not any(tensor._attributes for tensor in wanted.values()):
+        if named == wanted and not any(attributes_of(tensor) for tensor in wanted.values()):
             return tree
     extras = model.extras
     if writer.nests:

@@ -16,7 +16,8 @@ def require_like(model: Model, like: SourceLike) -> Model:
     """The names and shapes must agree. Files differ in whether they spell out a tie's names."""
     with contextlib.closing(open_model(like, limits=model.limits)) as opened:
         ours, reference = model.tensors, opened.tensors
-    theirs_tied = {n for tie in tied_names(reference) if any(n in ours for n in tie) for n in tie}
+    present_ties = [tie for tie in tied_names(reference) if not ours.keys().isdisjoint(tie)]
+    theirs_tied = {name for tie in present_ties for name in tie}
     aliases = {n for tie in tied_names(ours) for n in set(tie) - {stored_name(tie)}}
     missing = [name for name in reference if name not in ours and name not in theirs_tied]
     extra = [name for name in ours if name not in reference and name not in aliases]

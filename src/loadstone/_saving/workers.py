@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
 from typing import Any, NamedTuple
 
+from loadstone._engine.sweep import prepare_shared
 from loadstone._errors import LoadstoneError, SourceError, UsageError, diverted, warn
 from loadstone._formats.writing import Layout, Part
 from loadstone._progress import Advance
@@ -26,7 +27,7 @@ _POLL_SECONDS = 0.25
 _STOP_SECONDS = 10  # for running tasks to notice the end; one that takes longer can do no harm
 
 
-class _Done(NamedTuple):
+class _TaskResult(NamedTuple):
     warnings: list[str]
 
 
@@ -62,11 +63,11 @@ class _Task:
                 "loadstone and of your own modules on every worker."
             ) from error
 
-    def write(self) -> _Done | None:
+    def write(self) -> _TaskResult | None:
         """None if the job's folder is not there: the job is over, or on another file system."""
         final = os.path.join(self._folder, str(self._number))
         attempt = f"{final}.{os.urandom(8).hex()}"
-        done = _Done([])
+        done = _TaskResult([])
         token = diverted.set(done.warnings)
         try:
             os.stat(self._folder)
@@ -87,7 +88,7 @@ class _Task:
         os.stat(self._folder)
 
 
-def write_shard(task: _Task) -> _Done | None:
+def write_shard(task: _Task) -> _TaskResult | None:
     """A function, so that a cluster's dashboard has a name to show."""
     return task.write()
 
@@ -110,9 +111,10 @@ def write_files(
     """Have every part written and staged under its name. The first failure cancels the rest."""
     names, folder = list(parts), sink.scratch("tasks")
     meter = _Meter(folder, [sum(p.node.nbytes for p in layouts[n].placements) for n in names])
-    running: dict[Future[_Done | None], int] = {}
-    finished: queue.SimpleQueue[Future[_Done | None]] = queue.SimpleQueue()
+    running: dict[Future[_TaskResult | None], int] = {}
+    finished: queue.SimpleQueue[Future[_TaskResult | None]] = queue.SimpleQueue()
     warnings: dict[int, list[str]] = {}
+    prepare_shared([[(p.name, p.node) for p in layouts[name].placements] for name in names])
     os.mkdir(folder)
     try:
         for number, name in enumerate(names):
@@ -140,7 +142,7 @@ def write_files(
             warn(message)
 
 
-def _result(future: Future[_Done | None], name: str, sink: LocalSink) -> _Done:
+def _result(future: Future[_TaskResult | None], name: str, sink: LocalSink) -> _TaskResult:
     with _executor_errors(name):
         done = future.result()
     if done is None:

@@ -157,7 +157,7 @@ class Inflated(Decoded):
         return _Inflater(self.stored, zlib_ng.decompressobj(-15))
 
 
-class _Narrower:
+class _Latin1Cursor:
     def __init__(self, stored: Source, at: int = 0) -> None:
         self._stored, self._at = stored, at
 
@@ -172,8 +172,8 @@ class _Narrower:
         except UnicodeError as error:
             raise DamagedError(stored.name, f"an array's data is garbled. {GET_AGAIN}") from error
 
-    def copy(self) -> _Narrower:
-        return _Narrower(self._stored, self._at)
+    def copy(self) -> _Latin1Cursor:
+        return _Latin1Cursor(self._stored, self._at)
 
 
 class Latin1(Decoded):
@@ -182,4 +182,4 @@ class Latin1(Decoded):
     __slots__ = ()
 
     def start(self) -> Cursor:
-        return _Narrower(self.stored)
+        return _Latin1Cursor(self.stored)

@@ -15,7 +15,7 @@ from loadstone._frameworks import Framework
 from loadstone._numpy import Array
 from loadstone._tensors.resident import Resident
 from loadstone._tensors.sharded import Sharded
-from loadstone._tensors.tensor import Tensor, derive, node_of
+from loadstone._tensors.tensor import Tensor, derive, name_of, node_of
 
 _SMALLEST_SLAB = 2 << 20
 _SLAB_SHARE = 16  # a new slab is at least this share of all so far, which bounds what is left over
@@ -67,7 +67,7 @@ class Snapshot:
 
     def add(self, tensor: Tensor) -> Tensor:
         """The copy, which has no values until `take`. Tied tensors share one."""
-        return derive(tensor, self._copy_of(tensor._name, node_of(tensor)))
+        return derive(tensor, self._copy_of(name_of(tensor), node_of(tensor)))
 
     def _copy_of(self, name: str | None, node: Node) -> Node:
         if (identity := node.identity()) in self._copies:

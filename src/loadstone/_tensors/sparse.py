@@ -114,7 +114,7 @@ def _steps(start: int, stop: int) -> Iterator[range]:
     return (range(at, min(at + _STEP, stop)) for at in range(start, stop, _STEP))
 
 
-class Listed(Sparse):
+class CooSparse(Sparse):
     """COO: a row of indices for each sparse axis."""
 
     __slots__ = ()
@@ -128,7 +128,7 @@ class Listed(Sparse):
         return list(rows.astype(np.int64, copy=False))
 
 
-class Pointed(Sparse):
+class CsrSparse(Sparse):
     """CSR with a leading axis of batches: the flat pointers, then the flat column indices."""
 
     __slots__ = ()

@@ -8,7 +8,7 @@ from typing import Any
 
 from loadstone._limits import Limits
 from loadstone._models.model import Model
-from loadstone._tensors.tensor import Tensor, bare
+from loadstone._tensors.tensor import Tensor, attributes_of, bare
 from loadstone._trees.naming import name_tensors
 from loadstone._trees.opaque import Opaque, attributes, module_parts
 from loadstone._trees.rebuild import rebuild
@@ -61,7 +61,7 @@ def _state(
             if id(value) in above:
                 continue
             if isinstance(value, Tensor):
-                yield f"{prefix}{name}", bare(value) if value._attributes else value
+                yield f"{prefix}{name}", bare(value) if attributes_of(value) else value
             elif _is_module(value):
                 yield from _state(value, f"{prefix}{name}.", above | {id(value)}, limits)
             elif value is not None:  # a quantized module or a tensor subclass: keep all it holds

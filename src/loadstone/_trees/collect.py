@@ -14,7 +14,7 @@ from loadstone._frameworks import Framework, framework_of
 from loadstone._limits import DEFAULT_LIMITS
 from loadstone._tensors.resident import Resident
 from loadstone._tensors.sharded import Sharded
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, set_stays_numpy
 from loadstone._text import quoted
 from loadstone._trees import configs, live
 from loadstone._trees.contents import HasTree
@@ -40,7 +40,7 @@ def collect(tree: Any, notes: Notes | None = None, *, sharded: bool = False) -> 
             notes.add(UNSTORABLE, path)
     if collector.frameworks - {"numpy"}:
         for tensor in collector.arrays:
-            tensor._stays_numpy = True
+            set_stays_numpy(tensor)
     return result
 
 

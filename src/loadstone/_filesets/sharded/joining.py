@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from loadstone._filesets.sharded.index import Index
 from loadstone._filesets.sharded.names import FORMAT, parse_chunk
 from loadstone._formats import entry, safetensors
 from loadstone._formats.reading import Input
+from loadstone._storage.base import Source
 from loadstone._tensors.tensor import Tensor, node_of
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
@@ -53,14 +55,10 @@ def join_ranks(listing: Listing, index: Index, place: tuple[int, int] | None) ->
     else:
         tree = joiner.with_other_stages(joiner.tree_of(own))
     differing = {name: None for rank in ranks for name in rank.differing}
-    private = [
-        leaf.source
-        for rank in ranks
-        for tiles in (*rank.own.values(), *rank.variants.values())
-        for _, node in tiles
-        for leaf in node.leaves()
-        if isinstance(leaf, Stored)
-    ]
+    private: list[Source] = []
+    for rank in ranks:
+        for _, node in itertools.chain(*rank.own.values(), *rank.variants.values()):
+            private += [leaf.source for leaf in node.leaves() if isinstance(leaf, Stored)]
     return Contents(
         FORMAT,
         tree,

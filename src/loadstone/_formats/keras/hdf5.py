@@ -18,7 +18,7 @@ from loadstone._formats.keras.view import opened
 from loadstone._formats.reading import Input
 from loadstone._numpy import Array, np
 from loadstone._storage.base import Source
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, set_name
 from loadstone._text import quoted
 from loadstone._trees.naming import name_tensors
 
@@ -51,7 +51,7 @@ def describe(file: Input) -> tuple[dict[str, Any], dict[str, Any]]:
     walker.resolve(tree)
     # Groups with several names can make billions of paths, and naming holds them to the limits.
     for tensor in name_tensors(tree, file.limits, file.label).values():
-        tensor._name = None
+        set_name(tensor, None)
     return dict(_flatten(tree, "", {id(tree)})), metadata
 
 

@@ -37,7 +37,7 @@ from loadstone._formats.varints import Varints
 from loadstone._numpy import Array
 from loadstone._storage.base import Source, Window
 from loadstone._storage.memory import Memory
-from loadstone._tensors.sparse import Listed
+from loadstone._tensors.sparse import CooSparse
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 
@@ -119,9 +119,11 @@ class Tensors:
         ):
             node = Unreadable(shape, values.dtype, error)
         elif len(indices.shape) == 2:
-            node = _Placed(file.label, shape, values, transpose(indices, (1, 0)))
+            node = _UniqueCoo(file.label, shape, values, transpose(indices, (1, 0)))
         else:
-            flat = _Placed(file.label, (prod(shape),), values, reshape(indices, (1, *values.shape)))
+            flat = _UniqueCoo(
+                file.label, (prod(shape),), values, reshape(indices, (1, *values.shape))
+            )
             node = reshape(flat, shape)
         return Tensor(node, "sparse-coo")
 
@@ -177,7 +179,7 @@ class Tensors:
         return self.files[key], range(offset, offset + (length or size))
 
 
-class _Placed(Listed):
+class _UniqueCoo(CooSparse):
     """ONNX allows no index twice, so values are set and not added, which keeps -0.0."""
 
     __slots__ = ()

@@ -13,7 +13,7 @@ from loadstone._engine.views import reshape
 from loadstone._formats.reading import Input
 from loadstone._pickles.containers import CONTAINERS
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.tensor import Tensor, node_of
+from loadstone._tensors.tensor import Tensor, node_of, set_node
 from loadstone._tensors.tiled import Tile, Tiled
 from loadstone._text import quoted
 from loadstone._trees.contents import Contents
@@ -92,7 +92,7 @@ def _adopt(tensor: Tensor) -> Tensor:
     """Make an array one of Paddle's tensors, among which uint16 stands for bfloat16."""
     node = node_of(tensor)
     if node.dtype is UINT16 and type(node) is Stored:
-        tensor._node = _retyped(node, BFLOAT16)
+        set_node(tensor, _retyped(node, BFLOAT16))
     return tensor
 
 

@@ -32,7 +32,7 @@ class Block(Window):
 
     __slots__ = ("compressed", "recent", "sound")
 
-    def __init__(self, table: Source, start: int, size: int, recent: _Recent) -> None:
+    def __init__(self, table: Source, start: int, size: int, recent: _BlockCache) -> None:
         kind, masked = _TRAILER.unpack(table.read(start + size, _TRAILER.size, WHAT))
         super().__init__(table, start, size + 1, WHAT, Checksum(CRC32C, unmask(masked)))
         if kind not in (_PLAIN, _SNAPPY):
@@ -61,14 +61,14 @@ class Block(Window):
         return Wire(Window(self, 0, self.size - 1), budget, WHAT, data)
 
 
-class _Recent:
+class _BlockCache:
     """The last blocks of a table to be decompressed. Snappy cannot start in the middle of one."""
 
     def __init__(self) -> None:
         self.blocks: tuple[tuple[int, bytes], ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Recent, ()
+        return _BlockCache, ()
 
 
 class _Decompressed(Source):
@@ -111,7 +111,7 @@ def blocks(file: Input, budget: Budget) -> list[Block]:
     """The blocks that hold the entries, in order. There is at least one."""
     if not files.is_table(file):
         raise files.unfinished(refuse_pointer(file))
-    source, recent = file.source, _Recent()
+    source, recent = file.source, _BlockCache()
     wire, end = Wire(source, budget, WHAT), source.size - files.FOOTER
     spare_start, spare_size, at = _handle(wire, end, source.size)
     index_start, index_size, _ = _handle(wire, at, source.size)

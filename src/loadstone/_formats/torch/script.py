@@ -79,10 +79,10 @@ def read_early(records: Records) -> Contents | None:
     text = records.text("model.json")
     if '"mainModule"' not in text:
         return None
-    return _Early(records, file.json(text, "its model.json")).contents()
+    return _EarlyScript(records, file.json(text, "its model.json")).contents()
 
 
-class _Early:
+class _EarlyScript:
     def __init__(self, records: Records, model: Any) -> None:
         self._records, self._model = records, model
         self._builder = Builder(records.file.label, records.file.usage, _SCRIPT)

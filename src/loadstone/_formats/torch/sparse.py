@@ -12,7 +12,7 @@ from loadstone._engine.views import reshape, transpose
 from loadstone._errors import FormatError
 from loadstone._formats.torch.tensors import malformed, operand
 from loadstone._pickles.objects import Builder, Vocabulary
-from loadstone._tensors.sparse import Listed, Pointed, Sparse
+from loadstone._tensors.sparse import CooSparse, CsrSparse, Sparse
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted
 from loadstone._trees.opaque import Opaque
@@ -26,7 +26,7 @@ def _coo(builder: Builder, shape: Shape, indices: Node, values: Node) -> Node:
         raise malformed(builder)
     if values.shape != (indices.shape[1], *shape[indices.shape[0] :]):
         raise malformed(builder)
-    return Listed(builder.file, shape, values, indices)
+    return CooSparse(builder.file, shape, values, indices)
 
 
 def _compressed(
@@ -51,7 +51,7 @@ def _compressed(
     if pointers.shape != (*batch, lines + 1):
         raise malformed(builder)
     count = prod(plain.shape)
-    node = Pointed(
+    node = CsrSparse(
         builder.file,
         (prod(batch), lines, across, *block, *dense),
         reshape(values, (count, *block, *dense)),

@@ -12,14 +12,14 @@ from loadstone._formats.torch.wrappers import WRAPPERS
 from loadstone._pickles.arrays import ARRAYS
 from loadstone._pickles.containers import CONTAINERS
 from loadstone._pickles.objects import Vocabulary
-from loadstone._tensors.tensor import Tensor
+from loadstone._tensors.tensor import Tensor, set_stays_numpy
 
 
 def _stays_numpy(make: Callable[..., Any]) -> Callable[..., Any]:
     def marked(*args: Any) -> Any:
         value = make(*args)
         if type(value) is Tensor:
-            value._stays_numpy = True
+            set_stays_numpy(value)
         return value
 
     return marked

@@ -10,7 +10,7 @@ from loadstone._errors import FormatError
 from loadstone._formats.torch.storages import CLASSIC
 from loadstone._formats.torch.tensors import dtype_name, first_tensor, malformed
 from loadstone._pickles.objects import Builder, Vocabulary, made_name
-from loadstone._tensors.tensor import Tensor, node_of
+from loadstone._tensors.tensor import Tensor, node_of, set_attributes
 from loadstone._text import quoted
 from loadstone._trees.naming import SCALARS, holds_tensors
 from loadstone._trees.opaque import Opaque, attributes, is_reference
@@ -32,7 +32,7 @@ def _with_state(builder: Builder, value: Any, state: Any) -> Any:
         }
         if held:
             value = Tensor(node_of(value), value.encoding)
-            value._attributes = held
+            set_attributes(value, held)
     return value
 
 

@@ -57,7 +57,7 @@ class NameMatcher:
             sources = [name for name in sources if name not in taken[0]]
             targets = [name for name in targets if name not in taken[1]]
 
-    def settle_layouts(self, pairs: Sequence[Pair]) -> None:
+    def choose_layouts(self, pairs: Sequence[Pair]) -> None:
         """Where shapes allow several layouts, follow the matrices whose shapes or values do not."""
         votes = Counter(
             not pair.arrangement.keeps_order

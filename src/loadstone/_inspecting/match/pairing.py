@@ -58,7 +58,7 @@ class Pairing:
                     f"{quoted(pair.sources[0])} fits its shape and name, but holds other values"
                 )
             self._take(pair)
-        self._names.settle_layouts(self.pairs)
+        self._names.choose_layouts(self.pairs)
         self._verify(progress)
         self._tie(equals if is_same_model else {})
 

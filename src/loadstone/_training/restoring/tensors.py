@@ -154,7 +154,7 @@ class Tensors:
         self._new.setdefault((framework, device), {}).setdefault(identity, (name, node))
         return lambda: self._made[framework, device, identity]
 
-    def settle(self) -> None:
+    def check_pairs(self) -> None:
         """Check every pair, now that all the names of each array are known."""
         for slot in self._slots.values():
             names = [*slot.found, *slot.elsewhere]

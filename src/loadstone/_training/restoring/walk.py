@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loadstone._frameworks import RANDOM_KEY, Framework, framework_of, get_framework
-from loadstone._tensors.tensor import Tensor, node_of
+from loadstone._tensors.tensor import Tensor, node_of, stays_numpy
 from loadstone._text import quoted
 from loadstone._training.restoring.comparing import same_at
 from loadstone._training.restoring.exclusions import Exclusions
@@ -60,13 +60,13 @@ class Walk:
         if first is None and self.saved.format.startswith("torch") and sys.modules.get("torch"):
             first = get_framework("torch")
         for name, tensor, own, made in self._adopted:
-            framework = None if tensor._stays_numpy else own or first
+            framework = None if stays_numpy(tensor) else own or first
             if (tensor.encoding or "").startswith(RANDOM_KEY) and sys.modules.get("jax"):
                 framework = get_framework("jax")
             made[id(node_of(tensor))] = self.tensors.decoded(
                 name, tensor, framework or get_framework("numpy")
             )
-        self.tensors.settle()
+        self.tensors.check_pairs()
         for name in filter(self.exclusions.covers, self.saved.under(None)):
             self.saved.use(name)
         return result

@@ -55,7 +55,7 @@ class JointStep(JointSave):
         self._ledger.store.remove_leftovers()
 
 
-class Company:
+class Participation:
     """Finds out whether every rank saves a state that has no sharded tensor, as under DDP.
 
     Such a state is often saved by rank 0 alone, which must not wait for long. So the ranks get a

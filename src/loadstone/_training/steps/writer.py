@@ -18,7 +18,7 @@ from loadstone._tensors.snapshots import Snapshot
 from loadstone._tensors.tensor import node_of
 from loadstone._training.steps.health import health_of
 from loadstone._training.steps.ledger import Ledger
-from loadstone._training.steps.ranks import Company, JointStep
+from loadstone._training.steps.ranks import JointStep, Participation
 from loadstone._trees.collect import collect
 from loadstone._trees.plain import Notes
 
@@ -28,7 +28,7 @@ Work = Callable[[], object]
 class StepWriter:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._label = ledger, ledger.store.label
-        self._company = Company(self._label)
+        self._participation = Participation(self._label)
         self._spare: list[Snapshot] = []
         """The memory of a step that has been written. Taking it is one atomic `pop`."""
 
@@ -66,7 +66,7 @@ class StepWriter:
         tensors = [(name, node_of(tensor)) for name, tensor in document.stored.items()]
 
         def write() -> None:
-            if job and job.size > 1 and (exchange := self._company.exchange(job, step)):
+            if job and job.size > 1 and (exchange := self._participation.exchange(job, step)):
                 JointStep(exchange, document, ledger, step, metric).run()
             else:
                 ledger.add(step, lambda: health_of(tensors), plan.write, is_folder=False)

@@ -31,6 +31,7 @@ _LLAMA_3_VOCABULARY = 128_256
 # Llama 3.2's small models were trained with the factor 32, which their params.json does not say.
 _LLAMA_3_2 = {(2048, 16, _LLAMA_3_VOCABULARY), (3072, 28, _LLAMA_3_VOCABULARY)}
 _CODE_LLAMA_THETA = 1e6
+_LLAMA2_THETA = 10_000
 
 
 def to_transformers(model: Model) -> Model:
@@ -109,7 +110,7 @@ def _config(settings: Settings, sizes: Sizes) -> dict[str, Any]:
     elif theta == _CODE_LLAMA_THETA:
         context = 16_384
     else:
-        context = 8192 if theta > 10_000 else 4096
+        context = 8192 if theta > _LLAMA2_THETA else 4096
     config = sizes.config(
         "llama",
         eps=settings.number("norm_eps", 1e-5),

@@ -22,6 +22,7 @@ _VARIANTS = (
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _DEFAULT_ALPHA = 8
 _PLAIN_NAME = re.compile(r"\w+(?:\.\w+)*")
+_LARGEST_ALPHA = 1e30  # well inside float32
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Options:
     def scaling(self, module: str, rank: int) -> float:
         """What the product of a module's two factors is multiplied by."""
         alpha = self._alpha(module)
-        if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
+        if type(alpha) not in (int, float) or not abs(alpha) < _LARGEST_ALPHA:
             raise DamagedError(
                 self.file, f"the alpha of {quoted(module)} is not a number. Correct it."
             )

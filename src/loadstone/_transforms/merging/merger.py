@@ -76,7 +76,8 @@ def _warn_of_idle_filters(config: MergeConfig, slots: list[Slot]) -> None:
     scopes = [config.settings]
     for part in config.slices:
         scopes += [part.settings, *(source.settings for source in part.sources)]
-    filters = {c.filter: None for scope in scopes for cs in scope.values() for c in cs if c.filter}
+    settings = [setting for scope in scopes for setting in scope.values()]
+    filters = {case.filter: None for setting in settings for case in setting if case.filter}
     names = {name for slot in slots for name in (slot.name, *slot.names)}
     if idle := [part for part in filters if not any(part in name for name in names)]:
         warn(f"These filters are part of no tensor's name, so they do nothing: {some(idle)}.")

@@ -30,7 +30,7 @@ from loadstone._trees.ties import tied_names
 _COMPUTED = re.compile(r"\.(inv_freq|masked_bias|position_ids|(attn|attention)\.bias)$")
 
 
-class _Agreed(Elementwise):
+class _MustBeEqual(Elementwise):
     """Values that cannot be averaged, and so must be the same in every model."""
 
     __slots__ = ()
@@ -137,7 +137,7 @@ class TensorMerger:
             dtypes = " and ".join(dict.fromkeys(node.dtype.name for node in nodes))
             self.problems.append(f"{quoted(slot.name)} is {dtypes}, which cannot be blended.")
             return None
-        return _Agreed(nodes[0].shape, nodes[0].dtype, *nodes) if nodes[1:] else nodes[0]
+        return _MustBeEqual(nodes[0].shape, nodes[0].dtype, *nodes) if nodes[1:] else nodes[0]
 
     def _blended(self, slot: Slot, nodes: list[Node], base: int | None, first_name: str) -> Node:
         config, method = self._config, self._config.method
