@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # The tests run in two processes, and the frameworks' own threads would only fight them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
 
+# pip compiles nothing, so that only what the tests import is compiled, and that once.
+unexport PYTHONDONTWRITEBYTECODE
+
 LLAMA_CPP_FOLDER ?= .llama-cpp
 
 KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
@@ -19,7 +22,7 @@ KERNELS := setup.py $(wildcard src/loadstone/_kernels/c/*)
 
 $(VENV)/ready: pyproject.toml requirements-dev.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[keras,compression,remote,cluster]' -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --editable '.[keras,compression,remote,cluster]' -r requirements-dev.txt
 	touch $@
 
 demo: .venv-demo/ready
