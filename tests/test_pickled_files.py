@@ -216,9 +216,23 @@ def test_a_pickled_module_converts_to_its_state_dict(tmp_path, target):
     for name, value in model.state_dict().items():
         assert_same(fresh.state_dict()[name], value)
     assert saved["epoch"] == 3
-    assert {"model.table", "model.cache"} <= set(report.left_out)
-    loadstone.convert(torch_bytes(model), tmp_path / target)
-    fresh.load_state_dict(torch.load(tmp_path / target, weights_only=True))
+    assert "model.width" in report.left_out
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64", "exclude": "cache"}])
+def test_a_modules_other_tensors_are_kept_out_of_its_state(tmp_path, options):
+    model, fresh = Network(), Network()
+    loadstone.convert(torch_bytes(model), tmp_path / "once.pt", **options)
+    loadstone.convert(tmp_path / "once.pt", tmp_path / "twice.pt")
+    loadstone.save(loadstone.load(tmp_path / "twice.pt", "torch"), tmp_path / "thrice.pt")
+    for path in (tmp_path / f"{times}.pt" for times in ("once", "twice", "thrice")):
+        for state in (torch.load(path, weights_only=True), loadstone.load(path, "torch")):
+            fresh.load_state_dict(state)
+            assert_same(state.table.float(), model.table)
+        assert ("cache" in loadstone.open(path)) == (not options)
+    report = loadstone.convert(torch_bytes(model), tmp_path / "flat.safetensors")
+    assert {"table", "cache"} <= set(report.written)
+    assert any("'table'" in note and "--exclude" in note for note in report.notes)
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])

@@ -11,6 +11,7 @@ from loadstone._formats.writing import Document, note_lost_metadata
 from loadstone._limits import Limits
 from loadstone._pickles.emitter import MOST_INT_BITS
 from loadstone._tensors.tensor import Tensor, stays_numpy
+from loadstone._trees.module_state import other_keys
 from loadstone._trees.naming import join, name_extras, name_tensors, unique
 from loadstone._trees.plain import (
     AS_NUMBER,
@@ -27,13 +28,16 @@ _ANY = Limits(names=sys.maxsize, depth=sys.maxsize)
 _ALWAYS = (type(None), bool, int, float, complex, str, tuple, list, set, dict, OrderedDict)
 
 
-def narrow(document: Document, notes: Notes, *also: type) -> Document:
-    """Keep the basic types, and those of Counter, bytes and bytearray that are in `also`."""
+def narrow(document: Document, notes: Notes, *also: type, attributes: bool = False) -> Document:
+    """Keep the basic types, and those of Counter, bytes and bytearray that are in `also`.
+
+    `attributes` says whether the loader takes an OrderedDict with tensors as attributes.
+    """
     note_lost_metadata(document, notes)
     for name, tensor in document.tensors.items():
         if stays_numpy(tensor):
             notes.add(AS_TENSOR, name)
-    narrower = _Narrower(notes, frozenset((*_ALWAYS, *also)))
+    narrower = _Narrower(notes, frozenset((*_ALWAYS, *also)), attributes)
     tree = narrower.visit(document.tree, None)
     if narrower.rekeyed and name_tensors(tree, _ANY) != document.tensors:
         notes.add(FLATTENED)
@@ -42,8 +46,8 @@ def narrow(document: Document, notes: Notes, *also: type) -> Document:
 
 
 class _Narrower:
-    def __init__(self, notes: Notes, kept: frozenset[type]) -> None:
-        self._notes, self._kept = notes, kept
+    def __init__(self, notes: Notes, kept: frozenset[type], attributes: bool) -> None:
+        self._notes, self._kept, self._attributes = notes, kept, attributes
         self.rekeyed = False
 
     def visit(self, node: Any, path: str | None) -> Any:
@@ -76,6 +80,9 @@ class _Narrower:
             result[new] = self.visit(value, name)
         if (versions := getattr(node, "_metadata", None)) is not None:
             result._metadata = self.visit(versions, join(path, "_metadata"))
+        for key in other_keys(node) if self._attributes else ():
+            if key in result and not hasattr(result, key):
+                setattr(result, key, result.pop(key))
         return result
 
     def _key(self, key: Any, path: str | None) -> Any:

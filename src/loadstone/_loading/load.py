@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,6 +20,7 @@ from loadstone._tensors.tensor import Tensor, attributes_of, node_of, stays_nump
 from loadstone._text import some
 from loadstone._transforms.cast import cast
 from loadstone._transforms.steps import Adapters
+from loadstone._trees.module_state import stored_parts
 from loadstone._trees.opaque import Opaque
 from loadstone._trees.rebuild import rebuild
 
@@ -118,7 +120,16 @@ def with_arrays(
     model: Model, array: Callable[[Tensor], Any], revive: Callable[[Opaque], Any], framework: str
 ) -> Any:
     """The model's tree, with arrays for its tensors and what `revive` makes of its records."""
-    tree, lost = rebuild(model.tree, array, revive), []
+
+    def revive_any(record: Opaque) -> Any:
+        if (parts := stored_parts(record)) is None:
+            return revive(record)
+        items, others = rebuild(parts, array)
+        state = OrderedDict(items)
+        vars(state).update(others)
+        return state
+
+    tree, lost = rebuild(model.tree, array, revive_any), []
     for name, tensor in model.tensors.items():
         if attributes_of(tensor) and hasattr(array(tensor), "__dict__"):
             vars(array(tensor)).update(rebuild(attributes_of(tensor), array))

@@ -137,8 +137,8 @@ class _Emitter:
             self.call(Call(ORDERED_DICT, ()))
         flat = (part for item in mapping.items() for part in item)
         self.filled(b"" if ordered else b"}", flat, b"u")
-        if ordered and (versions := getattr(mapping, "_metadata", None)) is not None:
-            self.write({"_metadata": versions})
+        if ordered and vars(mapping):
+            self.write(vars(mapping))
             self.out += b"b"
 
     def reference(self, name: Global) -> None:

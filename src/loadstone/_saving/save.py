@@ -56,7 +56,7 @@ def save(
     place, notes = parse_target(target, format), Notes()
     is_checkpoint = isinstance(tree, Checkpoint)
     if is_checkpoint:
-        model = as_state_dicts(model_of(tree))
+        model = as_state_dicts(model_of(tree), keep_others=True)
     else:
         model = Model.in_memory(collect(tree, notes, sharded=True))
     options = Options(

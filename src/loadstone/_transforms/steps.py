@@ -55,7 +55,7 @@ class Steps:
 
     def __call__(self, model: Model) -> Model:
         source = model
-        model = as_state_dicts(select(model, self.select))
+        model = as_state_dicts(select(model, self.select), keep_others=True)
         if self.layout is not None:
             from loadstone._transforms.layouts import to_layout
 

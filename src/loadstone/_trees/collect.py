@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +19,7 @@ from loadstone._text import quoted
 from loadstone._trees import configs, live
 from loadstone._trees.contents import HasTree
 from loadstone._trees.filling import require_whole
+from loadstone._trees.module_state import add_others
 from loadstone._trees.naming import SCALARS, join
 from loadstone._trees.opaque import RECORD_PARTS, Opaque
 from loadstone._trees.plain import UNSTORABLE, Notes, is_plain_array
@@ -97,6 +98,9 @@ class Collector:
                     mapping[key] = self.visit(value, join(path, key), inside)
                 elif known:
                     del mapping[key]
+            if type(node) is OrderedDict:
+                held = [(k, v) for k, v in vars(node).items() if framework_of(v) and k not in node]
+                add_others(mapping, {k: self.visit(v, join(path, k)) for k, v in held})
             return mapping
         if isinstance(node, live.SEQUENCES):
             items = deque(maxlen=node.maxlen) if isinstance(node, deque) else list[Any]()

@@ -13,6 +13,7 @@ from loadstone._errors import MismatchError
 from loadstone._numpy import np
 from loadstone._tensors.tensor import Tensor
 from loadstone._text import quoted, some
+from loadstone._trees.module_state import add_others, other_keys
 from loadstone._trees.naming import SCALARS, children, join, unique
 from loadstone._trees.opaque import Opaque, brief, is_sequence, lone_value
 from loadstone._trees.standard import standard_value
@@ -151,6 +152,7 @@ class Simplifier:
         versions = getattr(node, "_metadata", None) if kind is OrderedDict else None
         if is_versions(versions):
             result._metadata = versions
+        add_others(result, {key: result[key] for key in other_keys(node) if key in result})
         return result
 
     def _leaf(self, value: Any, path: str | None) -> Any:

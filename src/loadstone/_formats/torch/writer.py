@@ -44,7 +44,7 @@ class _Writer(Writer):
         return None if dtype.name in _STORAGES or dtype.name in _NEWER else dtype.name
 
     def adapt(self, document: Document, notes: Notes) -> Document:
-        return narrow(document, notes, Counter, bytes, bytearray)
+        return narrow(document, notes, Counter, bytes, bytearray, attributes=True)
 
     def plan(self, document: Document) -> Layout:
         names, tied = iter(document.tensors), set(document.ties.values())
