@@ -90,6 +90,21 @@ def test_what_cannot_be_honoured_is_an_error(value, options, message):
         torch_load(io.BytesIO(torch_bytes(value)), **options)
 
 
+@pytest.mark.parametrize("count", [1, 400])
+def test_parameters_and_gradients_are_as_saved(count):
+    parameter = torch.nn.Parameter(torch.ones(2))
+    state = {f"w{n}": torch.ones(2, requires_grad=n % 7 == 0) for n in range(count)}
+    state |= {"p": parameter, "again": parameter, "data": parameter.data}
+    state["frozen"] = torch.nn.Parameter(torch.ones(2), requires_grad=False)
+    loaded = torch_load(io.BytesIO(torch_bytes(state)))
+    for name, tensor in state.items():
+        assert (type(loaded[name]), loaded[name].requires_grad) == (
+            type(tensor),
+            tensor.requires_grad,
+        )
+    assert loaded["p"] is loaded["again"]
+
+
 def test_other_objects_are_inert():
     assert type(torch_load(io.BytesIO(torch_bytes([Custom()])))[0]) is loadstone.Opaque
 

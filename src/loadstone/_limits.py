@@ -73,6 +73,8 @@ class LimitUsage:
         """The module and name of every global that its pickles mention."""
         self.devices: dict[Any, str] = {}
         """For each source of a torch storage, where torch had it, unless that was the CPU."""
+        self.gradients: dict[Any, tuple[bool, bool]] = {}
+        """For the node of a torch tensor: whether it is a Parameter, and requires a gradient."""
 
     def for_part(self) -> LimitUsage:
         """A fresh count, for one of the many files of a set. Their imports stay in one list."""

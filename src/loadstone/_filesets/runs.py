@@ -189,7 +189,7 @@ def _is_finished(step: Listing, name: str) -> bool:
     if not any(pattern.fullmatch(name) for pattern in (*_STEP_FILES, _STEP_FOLDER)):
         return _is_older_orbax_step(step)
     if sharded.UNFINISHED in names or all(file.startswith(owners.PREFIX) for file in names):
-        return sharded.INDEX in names
+        return step.has(sharded.INDEX)
     if any(file.endswith(".distcp") for file in names):
         return step.has(".metadata") or "__0.metadata" in names
     inner = _inner_folder(step)

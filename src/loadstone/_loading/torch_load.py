@@ -56,6 +56,7 @@ def load_as_torch(source: Any, map_location: Any, *, mmap: bool, plain_only: boo
             array = _moved(
                 read_tensors(model, adapter, None), lambda t: targets[saved.get(id(t), "cpu")]
             )
+        array = _with_gradients(array, model)
         reviver = _Reviver(model, array, plain_only)
         tree = with_arrays(model, array, reviver.revive, "torch")
     if type(tree) is Opaque:
@@ -107,6 +108,25 @@ def _target(location: str, map_location: Any) -> Any:
             raise
         return torch.device("cpu")
     return torch.device(location if map_location is None else map_location)
+
+
+def _with_gradients(array: Callable[[Tensor], Any], model: Model) -> Callable[[Tensor], Any]:
+    torch = importlib.import_module("torch")
+    made: dict[int, Any] = {}
+
+    def as_saved(tensor: Tensor) -> Any:
+        if (node := node_of(tensor)) not in model.origin.gradients:
+            return array(tensor)
+        if id(node) not in made:
+            is_parameter, wanted = model.origin.gradients[node]
+            values = array(tensor).detach()
+            values.requires_grad_(wanted and (values.is_floating_point() or values.is_complex()))
+            made[id(node)] = (
+                torch.nn.Parameter(values, values.requires_grad) if is_parameter else values
+            )
+        return made[id(node)]
+
+    return as_saved
 
 
 def _moved(

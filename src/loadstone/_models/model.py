@@ -32,6 +32,8 @@ class Origin:
     """The entries of the model's folder that the weights were read from."""
     devices: Mapping[Any, str] = field(default_factory=dict)
     """`LimitUsage.devices`."""
+    gradients: Mapping[Any, tuple[bool, bool]] = field(default_factory=dict)
+    """`LimitUsage.gradients`."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

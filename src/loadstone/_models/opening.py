@@ -78,8 +78,9 @@ def _model(found: Assembled, listing: Listing, roots: list[Root]) -> Model:
     contents, limits, folder = found.contents, listing.limits, found.model_folder
     loader = hub_names.loader_of_file(found.name)
     files = _entries(folder.folder, listing.roots) if folder else []
+    usage = listing.usage
     origin = Origin(
-        found.label, limits, roots, tuple(listing.usage.imports), files, listing.usage.devices
+        found.label, limits, roots, tuple(usage.imports), files, usage.devices, usage.gradients
     )
     tensors = name_tensors(contents.tree, limits, found.label)
     if contents.format != "safetensors":  # whose reader allows no overlap

@@ -34,7 +34,7 @@ _ENTRY = b"".join(
         rb"X(.)\0\0\0([0-9]++)" + _PUT,  # the storage's key
         rb"(%b)%bt%bQ" % (_GET, _NUMBER, _PUT),  # its device and length
         rb"(%b)%b%b" % (_NUMBER, _TUPLE, _TUPLE),  # the offset, the shape, the strides
-        rb"[\x88\x89](%b)\)R%bt%bR" % (_GET, _PUT, _PUT),  # requires_grad, and no hooks
+        rb"\x89(%b)\)R%bt%bR" % (_GET, _PUT, _PUT),  # no gradient, and no hooks
     )
 )
 _SIZE_OF_PUT = 4

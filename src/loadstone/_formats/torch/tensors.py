@@ -146,7 +146,10 @@ def _flagged(node: Node, flags: tuple[Any, ...]) -> Node:
 
 def _tensor(builder: Builder, args: tuple[Any, ...]) -> Tensor:
     node = strided(builder, args)
-    return Tensor(_flagged(node, args[6:]) if len(args) > 6 else node)
+    tensor = Tensor(_flagged(node, args[6:]) if len(args) > 6 else node)
+    if len(args) > 4 and args[4] is True:
+        builder.usage.gradients[node_of(tensor)] = False, True
+    return tensor
 
 
 def first_tensor(builder: Builder, args: tuple[Any, ...]) -> Tensor:

@@ -39,6 +39,8 @@ def _with_state(builder: Builder, value: Any, state: Any) -> Any:
 def _parameter(builder: Builder, args: tuple[Any, ...]) -> Any:
     if not args or type(args[0]) not in (Tensor, Opaque):
         return NotImplemented
+    if type(args[0]) is Tensor:
+        builder.usage.gradients[node_of(args[0])] = True, len(args) < 2 or args[1] is True
     return _with_state(builder, args[0], args[3]) if len(args) > 3 else args[0]
 
 

@@ -62,7 +62,8 @@ def file_header(file: Input) -> Header:
 
 
 def is_unfinished(listing: Listing) -> bool:
-    return UNFINISHED in listing.names and INDEX not in listing.names
+    # A commit that was cut off can leave the index as a link to nothing, which is still listed.
+    return UNFINISHED in listing.names and not listing.has(INDEX)
 
 
 def folder_header(listing: Listing) -> Header | None:
