@@ -21,7 +21,7 @@ from loadstone._filesets.sharded.joining import join_ranks
 from loadstone._filesets.sharded.names import INDEX, RANK_FILE, UNFINISHED
 from loadstone._saving.superseded import spare_names
 from loadstone._saving.targets import Target
-from loadstone._storage.folders import Folder
+from loadstone._storage.folders import Folder, LocalFolder
 from loadstone._storage.sinks import owners
 from loadstone._storage.sinks.base import Superseded
 
@@ -49,6 +49,12 @@ def is_ours(listing: Listing) -> bool:
 
 def is_abandoned(listing: Listing) -> bool:
     """Whether the process that marked the folder as unfinished has stopped working on it."""
+    names, folder = listing.names, listing.folder
+    if UNFINISHED not in names:  # it may have died as it wrote the mark
+        is_bare = bool(names) and all(name.startswith(owners.PREFIX) for name in names)
+        if is_bare and isinstance(folder, LocalFolder):
+            return all(owners.is_abandoned(folder.locate(name)) for name in names)
+        return False
     try:
         mark = listing.json(UNFINISHED)
         has_died = owners.has_died(mark["owner"])

@@ -16,6 +16,7 @@ from loadstone._errors import (
     UsageError,
 )
 from loadstone._filesets.listing import Listing, looking_into
+from loadstone._filesets.sharded.names import INDEX
 from loadstone._loading.open import open
 from loadstone._loading.verify import verify
 from loadstone._models.checkpoint import Checkpoint
@@ -139,7 +140,7 @@ class Steps:
             for match in filter(None, map(_NAME.fullmatch, listing.names)):
                 step = int(match[1])
                 inner = listing.child(match[0]) if match[0] == _name_of(step, True) else None
-                if inner and is_unfinished(inner) and joint.is_abandoned(inner):
+                if inner and joint.is_abandoned(inner) and not inner.has(INDEX):
                     abandoned.append(step)
         for step in abandoned:
             self.remove(step, is_folder=True)
