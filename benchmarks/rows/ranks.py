@@ -9,7 +9,7 @@ from benchmarks.harness import OURS, Command, Row
 from benchmarks.workloads import half, once
 
 _RANKS = 8
-_DEEPSPEED = ["deepspeed==0.20.3", "einops", "hjson", "ninja", "py-cpuinfo"]  # and requirements-dev
+_DEEPSPEED = ["deepspeed==0.20.3", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"]
 _PEER_FOLDER, _RESULT = "deepspeed-packages", "half-float32"
 
 
