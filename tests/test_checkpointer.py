@@ -121,6 +121,28 @@ def test_exit_finishes_a_write_and_tells_of_a_failure(tmp_path):
     assert b"The last step was not saved" in done.stderr
 
 
+@pytest.mark.parametrize("dropped_first", [True, False])
+def test_dropped_checkpointer_tells_of_a_failure_once(tmp_path, monkeypatch, dropped_first):
+    may_fail = threading.Event()
+
+    def full(descriptor):
+        may_fail.wait()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    before = set(threading.enumerate())
+    held = [Checkpointer(tmp_path)]
+    held[0].save(1, state_at(1))
+    (writer,) = [t for t in set(threading.enumerate()) - before if t.name == "loadstone-save"]
+    with pytest.warns(UserWarning, match="last step was not saved.*no space") as caught:
+        if dropped_first:
+            held.clear()
+        may_fail.set()
+        writer.join()
+        held.clear()
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("build", [state_at, lambda step: {"step": step}])
 def test_any_damage_is_passed_over_before_the_state_changes(tmp_path, build):
     checkpointer = Checkpointer(tmp_path)

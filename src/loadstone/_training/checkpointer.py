@@ -77,7 +77,7 @@ class Checkpointer(Stateless):
         if job := current_job():
             introduce(job)
         _backgrounds.add(self._background)
-        weakref.finalize(self, _tell_unseen, self._background.failures)
+        weakref.finalize(self, self._background.abandon)
 
     def save(self, step: int, state: Any, metric: SupportsFloat | None = None) -> None:
         """Copy the state and return, while the copy is written. Waits for the previous write.
@@ -254,11 +254,6 @@ def _score(metric: Any) -> float | None:
         return float(metric.item() if hasattr(metric, "item") else metric.__float__())
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"a metric is one real number, not {metric!r}.") from error
-
-
-def _tell_unseen(failures: list[BaseException]) -> None:
-    for error in failures:
-        warn(f"The last step was not saved, and nothing waited for it. {error}")
 
 
 _backgrounds = weakref.WeakSet[Background]()

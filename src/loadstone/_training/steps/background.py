@@ -10,6 +10,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from loadstone._errors import warn
+
 _POLL_SECONDS = 0.05
 
 
@@ -32,7 +34,8 @@ class Background:
     """Runs jobs one at a time, and keeps their errors for the next caller."""
 
     def __init__(self) -> None:
-        self.failures: list[BaseException] = []
+        self._failures: list[BaseException] = []
+        self._abandoned = False
         self.forget()
 
     def forget(self) -> None:
@@ -40,7 +43,7 @@ class Background:
         self._callers, self._workers = threading.RLock(), threading.RLock()
         self._jobs: list[_Job] = []
         self._depth = 0
-        self.failures.clear()
+        self._failures.clear()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -60,7 +63,7 @@ class Background:
         if self._depth == 1 and not _is_exiting():
             # Python waits for a thread that is not a daemon, so the work is finished at exit.
             thread = threading.Thread(
-                target=self._run, args=(job,), name="loadstone-save", daemon=False
+                target=self._run_behind, args=(job,), name="loadstone-save", daemon=False
             )
             with contextlib.suppress(RuntimeError):  # no more threads
                 thread.start()
@@ -81,11 +84,28 @@ class Background:
                     job.running.release()
             with contextlib.suppress(ValueError):  # a nested wait has removed it
                 self._jobs.remove(job)
+        if (failure := self._next_failure()) is not None:
+            raise failure
+
+    def abandon(self) -> None:
+        """No caller will come again, so errors become warnings, that of a running job too."""
+        self._abandoned = True
+        self._tell_unseen()
+
+    def _next_failure(self) -> BaseException | None:
         try:
-            failure = self.failures.pop(0)
+            return self._failures.pop(0)
         except IndexError:
-            return
-        raise failure
+            return None
+
+    def _tell_unseen(self) -> None:
+        while (failure := self._next_failure()) is not None:
+            warn(f"The last step was not saved, and nothing waited for it. {failure}")
+
+    def _run_behind(self, job: _Job) -> None:
+        self._run(job)
+        if self._abandoned:
+            self._tell_unseen()
 
     def _run(self, job: _Job) -> None:
         with self._workers:
@@ -96,7 +116,7 @@ class Background:
             try:
                 work()
             except BaseException as error:  # raised again on the caller's thread
-                self.failures.append(error)
+                self._failures.append(error)
             finally:
                 job.finished = True
                 job.running.release()
