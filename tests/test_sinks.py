@@ -48,12 +48,11 @@ def no_sync(monkeypatch):
 
 
 @pytest.mark.parametrize(("old", "new"), [(None, 400), (800, None)])
-@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("lacking", [(), ("link",), ("link", "symlink")], ids="-".join)
 @pytest.mark.usefixtures("no_sync")
-def test_weights_config_and_assets_commit_together(tmp_path, monkeypatch, old, new, has_links):
-    if not has_links:
-        monkeypatch.delattr(os, "symlink")
-        monkeypatch.delattr(os, "link", raising=False)
+def test_weights_config_and_assets_commit_together(tmp_path, monkeypatch, old, new, lacking):
+    for call in lacking:
+        monkeypatch.delattr(os, call, raising=False)
     first, second = model(tmp_path / "1", 1), model(tmp_path / "2", 2)
     folder, outcomes = tmp_path / "out", set()
     for step in itertools.count(0, 2):
@@ -62,7 +61,7 @@ def test_weights_config_and_assets_commit_together(tmp_path, monkeypatch, old, n
         died = die_at(
             step, signal.SIGKILL, lambda: loadstone.convert(second, folder, max_shard_size=new)
         )
-        if not has_links or not hasattr(os, "link"):
+        if not hasattr(os, "link"):
             loadstone.open(folder).close()  # which finishes or undoes the commit
         outcomes.add(tuple(saves_in(folder)))
         if not died:

@@ -7,7 +7,8 @@ The writer's hidden folder holds `new/`, and `old/` with a second name for each 
 3. Each link is replaced by the file behind it, or removed if there is none.
 
 So the folder reads as all old or all new, wherever the writer is killed. Step 3 is also the repair
-for that. Where there are no symbolic links, the names are absent between steps 1 and 3.
+for that. Without symbolic links the names are absent between steps 1 and 3, and without hard links
+during step 1. Loadstone's readers then wait, or make the repair.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from pathlib import Path
 from loadstone._storage.durable import sync_folder
 
 NEW, _OLD, _CURRENT, _NEXT, _LINK, _JOURNAL = "new", "old", "current", "next", "link", "names.json"
+_GAP = "gap"  # a marker, made before any file is moved out of the folder
 
 
 def switch(staging: Path, names: Sequence[str]) -> None:
@@ -34,7 +36,7 @@ def switch(staging: Path, names: Sequence[str]) -> None:
     try:
         for name in reversed(names):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            _keep_old(folder / name, staging / _OLD / name, in_place=has_links)
+            _keep_old(staging, name, in_place=has_links)
         _sync_parents(staging / _OLD, names)
         for name in names if has_links else ():
             target = os.path.relpath(staging / _CURRENT / name, (folder / name).parent)
@@ -82,7 +84,8 @@ def _is_inside(top: Path, name: str) -> bool:
 
 def has_gap(staging: Path) -> bool:
     """Whether files are absent from the folder around this one until the switch is finished."""
-    return is_under_way(staging) and not (staging / _CURRENT).is_symlink()
+    has_links = (staging / _CURRENT).is_symlink()
+    return is_under_way(staging) and (not has_links or (staging / _GAP).exists())
 
 
 def _make_pointers(staging: Path) -> bool:
@@ -107,7 +110,8 @@ def _write_journal(staging: Path, names: Sequence[str]) -> None:
     sync_folder(str(staging.parent))
 
 
-def _keep_old(path: Path, kept: Path, *, in_place: bool) -> None:
+def _keep_old(staging: Path, name: str, *, in_place: bool) -> None:
+    path, kept = staging.parent / name, staging / _OLD / name
     if not os.path.lexists(path):
         return
     if in_place and path.is_symlink():
@@ -117,6 +121,9 @@ def _keep_old(path: Path, kept: Path, *, in_place: bool) -> None:
         with contextlib.suppress(OSError, AttributeError):  # no hard links, or another user's file
             os.link(path, kept)
             return
+    if in_place and not (staging / _GAP).exists():
+        (staging / _GAP).touch()
+        sync_folder(str(staging))
     os.replace(path, kept)
 
 
