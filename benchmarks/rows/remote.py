@@ -89,6 +89,7 @@ ROWS = [
         big_zip,
         {OURS: our_load, **_PEERS},
         list(_PEERS),
+        1,
     )
 ]
 

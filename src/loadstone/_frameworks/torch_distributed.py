@@ -19,7 +19,8 @@ def is_distributed(array: Any) -> bool:
 
 def local_part(array: Any) -> tuple[Any, list[Spans]]:
     """The plain tensor that holds this rank's values, and where they lie in the whole."""
-    local, mesh = array.detach().to_local(), array.device_mesh
+    # In this order: detaching the DTensor itself goes through its slow dispatch.
+    local, mesh = array.to_local().detach(), array.device_mesh
     held = [[range(size)] for size in array.shape]
     coordinate = mesh.get_coordinate()
     if coordinate is None:  # this rank is not in the mesh
