@@ -66,7 +66,7 @@ def main() -> int:
         "--data",
         type=Path,
         default=Path(tempfile.gettempdir(), "loadstone-benchmarks"),
-        help="a folder on the disk to measure, with 20 GB free; its files are reused",
+        help="a folder on the disk to measure, with 40 GB free; its files are reused",
     )
     parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
     arguments = parser.parse_args()
