@@ -17,10 +17,14 @@ def is_distributed(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def local_tensor(array: Any) -> Any:
+    # In this order: detaching the DTensor itself goes through its slow dispatch.
+    return array.to_local().detach()
+
+
 def local_part(array: Any) -> tuple[Any, list[Spans]]:
     """The plain tensor that holds this rank's values, and where they lie in the whole."""
-    # In this order: detaching the DTensor itself goes through its slow dispatch.
-    local, mesh = array.to_local().detach(), array.device_mesh
+    local, mesh = local_tensor(array), array.device_mesh
     held = [[range(size)] for size in array.shape]
     coordinate = mesh.get_coordinate()
     if coordinate is None:  # this rank is not in the mesh

@@ -255,7 +255,8 @@ class Tensors:
 
 def identity_of(array: Any, framework: Framework) -> Hashable:
     """Equal for live arrays that are one, even if they cannot be stored or filled."""
-    local = array.detach().to_local() if torch_distributed.is_distributed(array) else array
+    is_distributed = torch_distributed.is_distributed(array)
+    local = torch_distributed.local_tensor(array) if is_distributed else array
     try:
         framework.require_fillable(local)
         shape, _ = framework.describe(local)
