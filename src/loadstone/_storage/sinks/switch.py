@@ -22,7 +22,7 @@ from pathlib import Path
 from loadstone._storage.durable import sync_folder
 
 NEW, _OLD, _CURRENT, _NEXT, _LINK, _JOURNAL = "new", "old", "current", "next", "link", "names.json"
-_GAP = "gap"  # a marker, made before any file is moved out of the folder
+_GAP = "gap"  # a marker, made before any name can be absent from the folder
 
 
 def switch(staging: Path, names: Sequence[str]) -> None:
@@ -84,8 +84,13 @@ def _is_inside(top: Path, name: str) -> bool:
 
 def has_gap(staging: Path) -> bool:
     """Whether files are absent from the folder around this one until the switch is finished."""
-    has_links = (staging / _CURRENT).is_symlink()
-    return is_under_way(staging) and (not has_links or (staging / _GAP).exists())
+    return is_under_way(staging) and (staging / _GAP).exists()
+
+
+def _mark_gap(staging: Path) -> None:
+    if not (staging / _GAP).exists():
+        (staging / _GAP).touch()
+        sync_folder(str(staging))
 
 
 def _make_pointers(staging: Path) -> bool:
@@ -96,6 +101,7 @@ def _make_pointers(staging: Path) -> bool:
             os.symlink(NEW, staging / _NEXT)
             return True
     (staging / _NEXT).touch()
+    _mark_gap(staging)
     return False
 
 
@@ -121,9 +127,7 @@ def _keep_old(staging: Path, name: str, *, in_place: bool) -> None:
         with contextlib.suppress(OSError, AttributeError):  # no hard links, or another user's file
             os.link(path, kept)
             return
-    if in_place and not (staging / _GAP).exists():
-        (staging / _GAP).touch()
-        sync_folder(str(staging))
+    _mark_gap(staging)
     os.replace(path, kept)
 
 
