@@ -13,6 +13,7 @@ import pytest
 from loadstone import _kernels
 from loadstone._codecs import bits, ggml, merging, scaled, sums
 from loadstone._codecs.floats import BFLOAT16, FLOAT16, Typed, cast_into
+from loadstone._codecs.patterns import PatternCounts
 from loadstone._dtypes import DTYPES, FLOAT32
 from loadstone._kernels import native
 
@@ -158,16 +159,33 @@ def test_add_tasks(rng):
 
 @at_every_width(seeds=4)
 def test_histograms(rng):
-    magnitudes, patterns = np.zeros((2, 1 << 16), np.int64)
-    narrow, bins = np.zeros(256, np.int64), np.zeros(12, np.int64)
+    magnitudes, bins = np.zeros(1 << 16, np.int64), np.zeros(12, np.int64)
     for count in LENGTHS:
         values, base = floats(rng, count), floats(rng, count) if rng.integers(2) else None
         for prefix in (None, 0, 0x3F00, 0x3F41, 0x7FC0):
             merging.count_magnitudes(magnitudes, values, base, prefix)
-        sums.count_patterns(patterns, floats(rng, count, FLOAT16).array)
-        sums.count_patterns(narrow, random_bytes(rng, count))
         sums.count_bins(bins, values, -1.0, rng.choice([1.0, 0.3, 3e38]))
-    yield from (magnitudes, patterns, narrow, bins)
+        run = sums.FloatBytes(bytearray(values.array), values.dtype)
+        yield run.summarize(0.1)
+        yield run.histogram(12, -1.0, 0.3)
+    yield from (magnitudes, bins)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e5m2"])
+@at_every_width(seeds=4)
+def test_pattern_counts(rng, name):
+    dtype = DTYPES[name]
+    for count in (*LENGTHS, 70_001):
+        counts, more = PatternCounts(dtype), PatternCounts(dtype)
+        for table in (counts, counts, more):
+            table.add(floats(rng, count, dtype).array.view(np.uint8).data)
+        counts.merge(more)
+        values, occurrences = counts.distinct()
+        assert counts.size == occurrences.sum() == 3 * count
+        yield from (values.array, occurrences)
+        if dtype in FLOATS:
+            yield counts.summarize(rng.choice([0, 0.1]))
+            yield counts.histogram(12, -1.0, rng.choice([1.0, 0.3, 3e38]))
 
 
 @at_every_width(seeds=8)
@@ -278,6 +296,12 @@ BAD_CALLS = [
     ("count_magnitudes", COUNTS[1:], run_of(4), None, -1),
     ("count_magnitudes", COUNTS, run_of(4), run_of(3), -1),
     ("count_patterns", COUNTS[:256], bytes(4), True),
+    ("add_counts", COUNTS, COUNTS[1:]),
+    ("summarize_counts", COUNTS[1:], 1, 0.0),
+    ("summarize_counts", COUNTS, 0, 0.0),
+    ("bin_counts", COUNTS[:0], COUNTS, 1, 0.0, 1.0),
+    ("bin_counts", COUNTS[:12], COUNTS[1:], 1, 0.0, 1.0),
+    ("bin_counts", COUNTS[:12], COUNTS, 1, 1.0, 1.0),
     ("count_bins", COUNTS[:0], run_of(4), 0.0, 1.0),
     ("count_bins", COUNTS.view(np.uint8)[1:9], run_of(4), 0.0, 1.0),
     ("count_bins", COUNTS, run_of(4), 0.0, np.nan),

@@ -2,6 +2,8 @@ import json
 import math
 import random
 import statistics
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from support import TORCH_DTYPES, CountingFile, random_tensor, run_cli, to_numpy, torch_bytes
 
 import loadstone
+from loadstone import _kernels
 from loadstone._cli import output, values
 from loadstone._cli import stats as stats_command
 from loadstone._engine import sweep as engine
@@ -21,12 +24,11 @@ def one(array):
 
 
 @pytest.mark.parametrize("dtype", TORCH_DTYPES)
-def test_stats_of_random_bits_match_exact_arithmetic(any_pieces, dtype):
+@pytest.mark.parametrize("transposed", [False, True])  # small floats in C order have a shortcut
+def test_stats_of_random_bits_match_exact_arithmetic(any_pieces, dtype, transposed):
     tensor = random_tensor(random.Random(1), (20, 15), dtype)
-    found, array = (
-        loadstone.stats(torch_bytes({"w": tensor})).tensors["w"],
-        to_numpy(tensor).ravel(),
-    )
+    data = torch_bytes({"w": tensor.t() if transposed else tensor})
+    found, array = loadstone.stats(data).tensors["w"], to_numpy(tensor).ravel()
     with np.errstate(all="ignore"):
         if tensor.is_complex():
             array = np.where(np.isnan(array), np.nan, abs(array.astype(complex)))
@@ -43,6 +45,36 @@ def test_stats_of_random_bits_match_exact_arithmetic(any_pieces, dtype):
 def test_histogram_matches_numpy(any_pieces, dtype):
     array = (np.random.default_rng(0).normal(size=700) * 20).astype(dtype)
     assert list(one(array).histogram) == np.histogram(array.astype(float), BINS)[0].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_stats_of_large_16_bit_floats(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(engine, "PIECE", 100_000)
+    weights = (3 + torch.randn(300, 700, generator=torch.Generator().manual_seed(0))).to(dtype)
+    weights[0, :4] = torch.tensor([math.nan, -math.inf, 0.0, -0.0])
+    state = {"whole": weights, "rows": weights[100:], "columns": weights[:, :600]}
+    state |= {"same": torch.full_like(weights, 0.1), "nan": torch.full_like(weights, math.nan)}
+    torch.save(state, tmp_path / "a.pt")
+    found = loadstone.stats(tmp_path / "a.pt").tensors
+    for name in ("whole", "rows", "columns"):
+        entry, x = found[name], state[name].double().numpy()
+        assert (entry.nan, entry.inf) == (np.isnan(x).sum(), np.isinf(x).sum())
+        x = x[np.isfinite(x)]
+        assert (entry.min, entry.max, entry.zeros) == (x.min(), x.max(), (x == 0).sum())
+        expected = x.mean(), x.std(), np.linalg.norm(x)
+        assert (entry.mean, entry.std, entry.norm) == pytest.approx(expected, rel=1e-12)
+        assert list(entry.histogram) == np.histogram(x, BINS)[0].tolist()
+    assert (found["same"].mean, found["same"].std) == (state["same"][0, 0].item(), 0)
+    assert (found["nan"].nan, found["nan"].mean, found["nan"].histogram) == (210_000, None, ())
+
+
+@pytest.mark.skipif(not _kernels.enabled(), reason="the C extension is not in use")
+def test_stats_of_16_bit_weights_do_not_wait_for_numpy(tmp_path):
+    state = {"weight": torch.ones(512, 512).bfloat16(), "norm": torch.ones(512)}
+    loadstone.save(state, tmp_path / "a.safetensors")
+    script = "import sys, loadstone; print(loadstone.stats(sys.argv[1]), 'numpy' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.safetensors"])
+    assert printed.decode().strip() == "<StatsReport: 2 tensors, 0 NaN, 0 Inf> False"
 
 
 def test_the_order_of_pieces_does_not_show_in_stats(tiny_pieces, monkeypatch):

@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from loadstone._codecs.floats import Typed, steps, to_float32
+from loadstone._codecs.floats import KERNEL_TYPES, Typed, steps, to_float32
+from loadstone._dtypes import DType
 from loadstone._kernels import enabled, native
 from loadstone._numpy import Array, np
 
@@ -91,16 +92,6 @@ def summarize(values: Typed, centre: float = 0.0) -> Summary:
     return Summary(nan, inf, zeros, least + 0, most + 0, total.total(), squares.total())
 
 
-def count_patterns(counts: Array, values: Array) -> None:
-    """Add to the int64 count of each of the 256 or 65,536 bit patterns of 1- or 2-byte values."""
-    bits = np.ascontiguousarray(values).reshape(-1).view(f"u{values.itemsize}")
-    if enabled():
-        native.count_patterns(counts, bits, values.itemsize == 2)
-        return
-    for span in steps(bits.size):
-        counts += np.bincount(bits[span], minlength=len(counts))
-
-
 def count_bins(counts: Array, values: Typed, least: float, most: float) -> None:
     """Add to int64 counts in bins of equal width, from `least` to a greater `most`.
 
@@ -115,6 +106,31 @@ def count_bins(counts: Array, values: Typed, least: float, most: float) -> None:
             x = to_float32(values.part(span)).astype(np.float64)
             places = (x[(x >= least) & (x <= most)] - least) * bins / (most - least)
             counts += np.bincount(np.minimum(places.astype(np.intp), bins - 1), minlength=bins)
+
+
+class FloatBytes(NamedTuple):
+    """Values of one of `KERNEL_TYPES`, which the kernels take with no need to import NumPy."""
+
+    data: bytearray
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return len(self.data) // self.dtype.itemsize
+
+    def summarize(self, centre: float = 0.0) -> Summary:
+        if enabled():
+            return Summary(*native.summarize((self.data, KERNEL_TYPES[self.dtype]), centre))
+        return summarize(Typed.of_bytes(*self), centre)
+
+    def histogram(self, bins: int, least: float, most: float) -> list[int]:
+        """With the bins of `count_bins`."""
+        found = memoryview(bytearray(8 * bins)).cast("q")
+        if enabled():
+            native.count_bins(found, (self.data, KERNEL_TYPES[self.dtype]), least, most)
+        else:
+            count_bins(np.asarray(found), Typed.of_bytes(*self), least, most)
+        return list(found)
 
 
 class Comparison(NamedTuple):

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Mapping
+from math import prod
 from typing import Any
 
 from loadstone._codecs.floats import Typed
 from loadstone._collector import no_collections
 from loadstone._engine.boxes import Box, shape_of
 from loadstone._engine.reader import Reader
-from loadstone._engine.small import FEWEST
+from loadstone._engine.scratch import Scratch
 from loadstone._engine.sweep import sweep
 from loadstone._errors import MissingNameError
-from loadstone._inspecting.numbers import (
-    fits_float32,
-    steps,
-)
+from loadstone._inspecting.numbers import fits_float32, steps
 from loadstone._inspecting.sources import open_inspected
+from loadstone._inspecting.stats.floats import summarize_small
 from loadstone._inspecting.stats.report import StatsReport, TensorStats
-from loadstone._inspecting.stats.small import summarize_small
 from loadstone._inspecting.stats.summary import Summary
 from loadstone._numpy import np
 from loadstone._progress import progress_bar
@@ -72,7 +70,7 @@ def summarize_tensors(
 ) -> dict[str, TensorStats]:
     """Without `histograms`, no tensor is read twice, and some have none."""
     with no_collections():
-        found = summarize_small(tensors) if len(tensors) >= FEWEST else {}
+        found = summarize_small(tensors)
     summaries: dict[Hashable, Summary] = {}  # tied tensors are read once
     summary_of = {}
     for name in [name for name in tensors if name not in found]:
@@ -90,15 +88,17 @@ def summarize_tensors(
 def _sweep(work: list[Summary], label: str, progress: bool) -> None:
     """The bins depend on the least and greatest values, so a tensor may need a second sweep."""
     summed = [summary.finite > 0 for summary in work]
+    scratch = Scratch()
 
     def visit(index: int, box: Box, reader: Reader) -> None:
         summary = work[index]
-        values, node = summary.node.take(box, reader), summary.node
+        node = summary.node
         whole = shape_of(box) == node.shape
+        if node.dtype.itemsize <= 2 and (not whole or prod(node.shape) > _FEWEST_COUNTED):
+            summary.count_patterns(scratch.take(node, box, reader))
+            return
+        values = node.take(box, reader)
         with np.errstate(all="ignore"):
-            if node.dtype.itemsize <= 2 and (not whole or values.size > _FEWEST_COUNTED):
-                summary.count_patterns(values)
-                return
             is_native = fits_float32(node.dtype)
             if not summed[index] and is_native:
                 summary.add_floats(Typed(values, node.dtype))

@@ -7,9 +7,11 @@ import threading
 from fractions import Fraction
 
 from loadstone._codecs import sums
-from loadstone._codecs.floats import Typed, to_float32
+from loadstone._codecs.floats import KERNEL_TYPES, Typed, to_float32
+from loadstone._codecs.patterns import PatternCounts
 from loadstone._engine.node import Node
-from loadstone._inspecting.numbers import dot, doubles, exact, exponent, scaled, square_root, steps
+from loadstone._inspecting.numbers import dot, doubles, exact, exponent, native, scaled, square_root
+from loadstone._inspecting.stats.floats import describe
 from loadstone._inspecting.stats.report import BINS, TensorStats
 from loadstone._numpy import Array, np
 
@@ -25,26 +27,31 @@ class Summary:
         self.least, self.most = math.inf, -math.inf
         self.total = self.squares = Fraction()
         self.bins: list[int] = []
-        self._tables: list[Array] = []  # of counts; one for each thread that has been at work
+        self._tables: list[PatternCounts] = []  # one for each thread that has been at work
         self._counted = 0
+        self._described: TensorStats | None = None
 
-    def count_patterns(self, values: Array) -> None:
+    def count_patterns(self, data: memoryview) -> None:
         """Narrow values have few bit patterns. Counting those is quick, and takes one sweep."""
         dtype = self.node.dtype
         with self._lock:
-            counts = self._tables.pop() if self._tables else np.zeros(256**dtype.itemsize, np.int64)
-        sums.count_patterns(counts, values)
+            table = self._tables.pop() if self._tables else PatternCounts(dtype)
+        table.add(data)
         with self._lock:
-            self._counted += values.size
-            if self._counted < math.prod(self.node.shape):
-                self._tables.append(counts)
+            self._counted += data.nbytes
+            if self._counted < self.node.nbytes:
+                self._tables.append(table)
                 return
         while self._tables:
-            counts += self._tables.pop()
-        seen = np.flatnonzero(counts != 0)  # several times as fast as on the integers
-        (distinct,) = steps(seen.astype(f"u{dtype.itemsize}").view(dtype.carrier), dtype)
-        self.add(distinct, counts[seen])
-        self.bin(distinct, counts[seen])
+            table.merge(self._tables.pop())
+        if dtype in KERNEL_TYPES:
+            self._described = describe(self.node, table)
+            return
+        values, counts = table.distinct()
+        with np.errstate(all="ignore"):
+            distinct = native(*values)
+            self.add(distinct, counts)
+            self.bin(distinct, counts)
 
     def add(self, values: Array, counts: Array | None = None) -> None:
         """`counts` says how often each value occurs, if not once."""
@@ -117,6 +124,8 @@ class Summary:
             self.bins = [int(a + b) for a, b in zip(found, self.bins or [0] * BINS, strict=True)]
 
     def result(self) -> TensorStats:
+        if self._described:
+            return self._described
         dtype, shape = self.node.dtype.name, self.node.shape
         if 0 not in shape and (problem := self.node.problem()):
             return TensorStats(dtype=dtype, shape=shape, unreadable=problem._cause)

@@ -58,6 +58,22 @@ static FloatType take_float_type(Call *call, int number) {
     return (FloatType)number;
 }
 
+/* The counts of a histogram from `least` to `most`. Sets `*bins` to their number. */
+static int64_t *take_bins(Call *call, PyObject *object, double least, double most, int *bins) {
+    size_t count = ANY_COUNT;
+    int64_t *counts = take_array(call, object, WRITE, sizeof *counts, &count);
+    require(call, count > 0 && count <= INT_MAX && least < most, "there are no such bins");
+    *bins = call->failed ? 0 : (int)count;
+    return counts;
+}
+
+/* A count for each bit pattern of a 16-bit float type. */
+static const int64_t *take_pattern_counts(Call *call, PyObject *object, int type) {
+    size_t count = PATTERNS;
+    require(call, type == F16 || type == BF16, "not a 16-bit float type");
+    return take_array(call, object, READ, sizeof(int64_t), &count);
+}
+
 /* From a pair of a buffer and a FloatType. */
 static Floats take_floats(Call *call, PyObject *pair, int use, size_t count) {
     Floats floats = {NULL, F32, count};

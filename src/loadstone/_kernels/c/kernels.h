@@ -99,8 +99,12 @@ typedef struct {
     void (*products)(double out[3], Floats a, Floats b, Floats base);
     Summary (*summarize)(Floats values, double centre);
     Comparison (*compare)(Floats a, Floats b, double rtol, double atol);
-    void (*count_patterns)(int64_t *counts, const uint8_t *values, size_t count, bool wide);
     void (*count_bins)(int64_t *counts, int bins, Floats values, double least, double most);
+    void (*count_patterns)(int64_t *counts, const uint8_t *values, size_t count, bool wide);
+    void (*add_counts)(int64_t *counts, const int64_t *more, size_t count);
+    Summary (*summarize_counts)(const int64_t *counts, FloatType type, double centre);
+    void (*bin_counts)(int64_t *out, int bins, const int64_t *counts, FloatType type, double least,
+                       double most);
     Losses (*decode)(Floats out, const uint8_t *blocks, BlockFormat format);
     bool (*encode)(uint8_t *blocks, Floats values, BlockFormat format);
 } Kernels;

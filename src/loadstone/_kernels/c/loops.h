@@ -6,9 +6,11 @@
 #include "ggml_decode.h"
 #include "ggml_encode.h"
 #include "merging.h"
+#include "patterns.h"
 #include "sums.h"
 
 const Kernels KERNELS = {
     KERNELS_NAME, cast, weighted_sum, add_tasks, count_magnitudes, unpack, dequantize,
-    products, summarize, compare, count_patterns, count_bins, decode, encode,
+    products, summarize, compare, count_bins, count_patterns, add_counts, summarize_counts,
+    bin_counts, decode, encode,
 };

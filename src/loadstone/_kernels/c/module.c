@@ -30,6 +30,13 @@ static PyObject *losses_of(Call call, Losses losses) {
                          (long long)losses.nonzero);
 }
 
+static PyObject *summary_of(Call call, Summary found) {
+    if (call.failed) return NULL;
+    return Py_BuildValue("LLLdddd", (long long)found.nan, (long long)found.inf,
+                         (long long)found.zeros, found.least, found.most, found.total,
+                         found.squares);
+}
+
 static PyObject *none_of(Call call) { return call.failed ? NULL : Py_NewRef(Py_None); }
 
 static PyObject *py_cast(PyObject *module, PyObject *args) {
@@ -159,10 +166,7 @@ static PyObject *py_summarize(PyObject *module, PyObject *args) {
     Summary found = {0};
     Floats values = take_floats(&call, source, READ, ANY_COUNT);
     RUN(call, found = kernels->summarize(values, centre));
-    if (call.failed) return NULL;
-    return Py_BuildValue("LLLdddd", (long long)found.nan, (long long)found.inf,
-                         (long long)found.zeros, found.least, found.most, found.total,
-                         found.squares);
+    return summary_of(call, found);
 }
 
 static PyObject *py_compare(PyObject *module, PyObject *args) {
@@ -193,16 +197,50 @@ static PyObject *py_count_patterns(PyObject *module, PyObject *args) {
     return none_of(call);
 }
 
+static PyObject *py_add_counts(PyObject *module, PyObject *args) {
+    PyObject *target, *source;
+    if (!PyArg_ParseTuple(args, "OO", &target, &source)) return NULL;
+    Call call = {0};
+    size_t count = ANY_COUNT;
+    int64_t *counts = take_array(&call, target, WRITE, sizeof *counts, &count);
+    const int64_t *more = take_array(&call, source, READ, sizeof *more, &count);
+    RUN(call, kernels->add_counts(counts, more, count));
+    return none_of(call);
+}
+
+static PyObject *py_summarize_counts(PyObject *module, PyObject *args) {
+    PyObject *source;
+    int type;
+    double centre;
+    if (!PyArg_ParseTuple(args, "Oid", &source, &type, &centre)) return NULL;
+    Call call = {0};
+    Summary found = {0};
+    const int64_t *counts = take_pattern_counts(&call, source, type);
+    RUN(call, found = kernels->summarize_counts(counts, (FloatType)type, centre));
+    return summary_of(call, found);
+}
+
+static PyObject *py_bin_counts(PyObject *module, PyObject *args) {
+    PyObject *target, *source;
+    int type, bins;
+    double least, most;
+    if (!PyArg_ParseTuple(args, "OOidd", &target, &source, &type, &least, &most)) return NULL;
+    Call call = {0};
+    int64_t *out = take_bins(&call, target, least, most, &bins);
+    const int64_t *counts = take_pattern_counts(&call, source, type);
+    RUN(call, kernels->bin_counts(out, bins, counts, (FloatType)type, least, most));
+    return none_of(call);
+}
+
 static PyObject *py_count_bins(PyObject *module, PyObject *args) {
     PyObject *target, *source;
     double least, most;
     if (!PyArg_ParseTuple(args, "OOdd", &target, &source, &least, &most)) return NULL;
     Call call = {0};
-    size_t bins = ANY_COUNT;
-    int64_t *counts = take_array(&call, target, WRITE, sizeof *counts, &bins);
+    int bins;
+    int64_t *counts = take_bins(&call, target, least, most, &bins);
     Floats values = take_floats(&call, source, READ, ANY_COUNT);
-    require(&call, bins > 0 && bins <= INT_MAX && least < most, "there are no such bins");
-    RUN(call, kernels->count_bins(counts, (int)bins, values, least, most));
+    RUN(call, kernels->count_bins(counts, bins, values, least, most));
     return none_of(call);
 }
 
@@ -260,7 +298,8 @@ static PyMethodDef functions[] = {
     FUNCTION(cast),           FUNCTION(weighted_sum), FUNCTION(add_tasks),
     FUNCTION(count_magnitudes), FUNCTION(unpack),     FUNCTION(dequantize),
     FUNCTION(products),       FUNCTION(summarize),    FUNCTION(compare),
-    FUNCTION(count_patterns), FUNCTION(count_bins),   FUNCTION(decode),
+    FUNCTION(count_patterns), FUNCTION(add_counts),   FUNCTION(summarize_counts),
+    FUNCTION(bin_counts),     FUNCTION(count_bins),   FUNCTION(decode),
     FUNCTION(encode),         FUNCTION(widths),       FUNCTION(use),
     {NULL, NULL, 0, NULL},
 };

@@ -172,18 +172,6 @@ static Comparison compare(Floats a, Floats b, double rtol, double atol) {
     return found;
 }
 
-static void count_patterns(int64_t *counts, const uint8_t *values, size_t count, bool wide) {
-    if (!wide) {
-        for (size_t i = 0; i < count; i++) counts[values[i]]++;
-        return;
-    }
-    for (size_t i = 0; i < count; i++) {
-        uint16_t pattern;
-        memcpy(&pattern, values + 2 * i, sizeof pattern);
-        counts[pattern]++;
-    }
-}
-
 static void count_bins(int64_t *counts, int bins, Floats values, double low, double high) {
     ALIGNED float tile[TILE];
     ALIGNED double places[TILE];

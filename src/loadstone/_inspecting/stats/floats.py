@@ -1,17 +1,17 @@
-"""Summarising many small tensors, each in one call of a kernel."""
+"""Summarising floats that the kernels can take whole, with no need to import NumPy."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 
-from loadstone._codecs.floats import KERNEL_TYPES, Typed
-from loadstone._codecs.sums import count_bins, summarize
+from loadstone._codecs.floats import KERNEL_TYPES
+from loadstone._codecs.patterns import PatternCounts
+from loadstone._codecs.sums import FloatBytes
 from loadstone._engine.node import Node
 from loadstone._engine.reader import ChecksumTracker, Reader
 from loadstone._engine.small import batches, read_small, small_extent
 from loadstone._inspecting.stats.report import BINS, TensorStats
-from loadstone._numpy import np
 from loadstone._tensors.tensor import Tensor, node_of
 
 
@@ -26,23 +26,21 @@ def summarize_small(tensors: Mapping[str, Tensor]) -> dict[str, TensorStats]:
             if n.dtype in KERNEL_TYPES and (at := small_extent(n))
         ]
         for (name, node, _), data in zip(wanted, read_small(wanted, reader), strict=True):
-            if entry := _entry(node, Typed.of_bytes(data, node.dtype)):
-                found[name] = entry
+            found[name] = describe(node, FloatBytes(data, node.dtype))
     reader.tracker.finish()
     return found
 
 
-def _entry(node: Node, values: Typed) -> TensorStats | None:
-    nan, inf, zeros, least, most, total, squares = summarize(values)
-    if not (count := values.array.size - nan - inf):
-        return None
+def describe(node: Node, values: FloatBytes | PatternCounts) -> TensorStats:
+    nan, inf, zeros, least, most, total, squares = values.summarize()
+    if not (count := values.size - nan - inf):
+        return TensorStats(dtype=node.dtype.name, shape=node.shape, zeros=0, nan=nan, inf=inf)
     mean = min(max(total / count, least), most)
-    about_mean = summarize(values, mean)  # in which nothing cancels
-    bins = np.zeros(BINS, np.int64)
+    about_mean = values.summarize(mean)  # in which nothing cancels
     if least < most:
-        count_bins(bins, values, least, most)
+        bins = values.histogram(BINS, least, most)
     else:
-        bins[BINS // 2] = count
+        bins = [count if place == BINS // 2 else 0 for place in range(BINS)]
     return TensorStats(
         dtype=node.dtype.name,
         shape=node.shape,
@@ -54,5 +52,5 @@ def _entry(node: Node, values: Typed) -> TensorStats | None:
         zeros=zeros,
         nan=nan,
         inf=inf,
-        histogram=tuple(bins.tolist()),
+        histogram=tuple(bins),
     )
