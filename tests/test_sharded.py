@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import threading
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import loadstone
+from loadstone._saving.sharded.processors import share_out
+from loadstone._storage.descriptors import Descriptor
 
 __all__ = ["moto", "s3", "server"]
 
@@ -219,6 +223,32 @@ def test_save_replaces_a_folder_and_refuses_what_does_not_fit(tmp_path):
             "stage1": 2,
         }
         assert checkpoint.metadata == {"by": "me"}
+
+
+def test_ranks_that_share_processors_share_them_out():
+    pools = [("a", 16), ("a", 16), ("pinned", 4), *[("small", 2)] * 3]
+    assert share_out(pools) == [8, 8, None, 1, 1, 1]
+
+
+def writing_threads(rank, folder):
+    state = {f"w{n}": spread(torch.ones(1 << 20)) for n in range(16)}
+    threads, write = set(), Descriptor.write
+
+    def noting(*arguments):
+        threads.add(threading.current_thread())
+        write(*arguments)
+
+    with (
+        mock.patch.object(Descriptor, "write", noting),
+        mock.patch("loadstone._saving.sharded.processors.processors", lambda: 2),
+    ):
+        loadstone.save(state, folder)
+    return len(threads)
+
+
+def test_two_ranks_on_two_processors_write_with_a_thread_each(tmp_path):
+    assert launch(2, writing_threads, tmp_path) == [1, 1]
+    assert all(values.sum() == 1 << 20 for values in loadstone.load(tmp_path).values())
 
 
 def drifted(rank, folder):

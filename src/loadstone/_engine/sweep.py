@@ -54,11 +54,13 @@ def sweep(
     advance: Advance | None = None,
     writing: bool = False,
     tracker: ChecksumTracker | None = None,
+    most_threads: int | None = None,
 ) -> None:
     """Visit every element of every tensor once, in boxes with steps of 1, in no fixed order.
 
     `writing` asks for boxes that also make long runs in C order. Checksums have been checked when
     this returns, unless the caller brings a `tracker` to finish itself. See there for `thorough`.
+    `most_threads` holds where all tensors are in memory, so that no thread waits for a read.
     """
     require_readable(tensors)
     own = tracker or ChecksumTracker(verify, thorough=thorough)
@@ -86,6 +88,8 @@ def sweep(
         threads = min(threads or local_threads(), BUDGET // PIECE)
         if not writing and threads > processors() and _is_warm(extents):
             threads = processors()  # with no disk to wait for, more would only take turns
+    if most_threads and not any(roots):
+        threads = min(threads, most_threads)
     indexes = _in_file_order(extents, roots)
     for wave in _waves(nodes, indexes) if waits else [indexes]:
         if waits:

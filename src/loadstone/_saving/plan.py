@@ -38,6 +38,8 @@ class Plan:
         """For each set of weights, the name that it would have as a single file."""
         self.outdated: list[str] = []
         """The target's other files that loaders would prefer to these, or mix with them."""
+        self.most_threads: int | None = None
+        """For writing a local file, where other processes need the processors too."""
 
     @cached_property
     def nbytes(self) -> int:
@@ -125,7 +127,7 @@ class Plan:
                 sink.put(name, layout.size, in_order(layout, advance))
         elif executor is None:
             for name, layout in self.layouts.items():
-                write_file(sink.staged(name), layout, advance)
+                write_file(sink.staged(name), layout, advance, most_threads=self.most_threads)
         else:
             from loadstone._saving.workers import write_files
 

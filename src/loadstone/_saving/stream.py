@@ -23,7 +23,12 @@ _FLUSH = 1 << 18
 
 
 def write_file(
-    path: str, layout: Layout, advance: Advance | None = None, *, sparse: bool = False
+    path: str,
+    layout: Layout,
+    advance: Advance | None = None,
+    *,
+    sparse: bool = False,
+    most_threads: int | None = None,
 ) -> None:
     """Create the file and sync it. Pieces are written where they belong, in any order.
 
@@ -75,7 +80,7 @@ def write_file(
             file.reserve(layout.size)
         small.copy(write_small, sum_small if crc else None)
         others = [placements[index][1:] for index in small.others]
-        sweep(others, visit, advance=advance, writing=True)
+        sweep(others, visit, advance=advance, writing=True, most_threads=most_threads)
         for offset, data in layout.frame(_finish_sums(path, layout, sums)):
             file.write(offset, memoryview(data))
         os.fsync(file.number)

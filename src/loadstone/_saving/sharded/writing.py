@@ -17,6 +17,7 @@ from loadstone._saving.report import WriteReport
 from loadstone._saving.sharded import folder
 from loadstone._saving.sharded.exchange import Exchange
 from loadstone._saving.sharded.parts import RankPart
+from loadstone._saving.sharded.processors import own_pool, share_out
 from loadstone._saving.sharded.replicas import Verdict, judge
 from loadstone._saving.targets import Target
 
@@ -74,12 +75,13 @@ class JointSave:
             may_be_visible = True
             folder.commit(target, index)
 
-        verdicts = judge(exchange.gather(part.claim()), target.label)
+        claims, pools = zip(*exchange.gather((part.claim(), own_pool())), strict=True)
+        orders = list(zip(judge(list(claims), target.label), share_out(list(pools)), strict=True))
         self.begin()
         with folder.unfinished(target):
             try:
                 exchange.broadcast({"name": self._name, "save": index.save, **part.summary()})
-                findings = exchange.gather(self._write(part, index.save, None, verdicts))
+                findings = exchange.gather(self._write(part, index.save, None, orders))
                 folder.require_whole(target, index)
                 exchange.advance()
                 self.finish(findings, commit)
@@ -90,7 +92,7 @@ class JointSave:
         return index.save
 
     def _follow(self, part: RankPart) -> str:
-        self.exchange.gather(part.claim())
+        self.exchange.gather((part.claim(), own_pool()))
         leader = self.exchange.broadcast()
         if leader["name"] != self._name:
             raise UsageError(
@@ -106,10 +108,14 @@ class JointSave:
         part: RankPart,
         save: str,
         leader: dict[str, Any] | None,
-        verdicts: list[dict[str, Verdict]],
+        orders: list[tuple[dict[str, Verdict], int | None]],
     ) -> Any:
+        """Only rank 0 has `orders`: for each rank, the verdicts on its shards and its threads."""
         rank = self.exchange.rank
-        document, tensors = part.document(save, rank, leader, self.exchange.scatter(verdicts))
+        verdicts, most_threads = self.exchange.scatter(orders)
+        document, tensors = part.document(save, rank, leader, verdicts)
         file = replace(self.target, name=rank_file(rank, save), is_folder=False)
-        plan_document(document, file).write(progress=self.exchange.advance)
+        plan = plan_document(document, file)
+        plan.most_threads = most_threads
+        plan.write(progress=self.exchange.advance)
         return self.inspect(tensors)

@@ -20,7 +20,7 @@ _ours: set[str] = set()
 
 
 def new_name() -> str:
-    name = f"{PREFIX}{_machine()}-{os.getpid()}-{os.urandom(8).hex()}"
+    name = f"{PREFIX}{machine()}-{os.getpid()}-{os.urandom(8).hex()}"
     _ours.add(name)
     return name
 
@@ -33,7 +33,7 @@ def give_up(name: str) -> None:
 def has_died(name: str) -> bool | None:
     """Whether the writer of that name is gone. None if it cannot be told from this machine."""
     owner = _NAME.fullmatch(name)
-    if owner and owner[1] == _machine() and sys.platform != "win32":
+    if owner and owner[1] == machine() and sys.platform != "win32":
         pid = int(owner[2])
         return name not in _ours if pid == os.getpid() else not _is_running(pid)
     return None
@@ -44,7 +44,7 @@ def is_abandoned(path: str) -> bool:
     return time.time() - _last_change(path) > IDLE_SECONDS if died is None else died
 
 
-def _machine() -> str:
+def machine() -> str:
     """The same for processes that can see one another."""
     host = os.uname().nodename if hasattr(os, "uname") else ""
     namespace = 0
