@@ -33,25 +33,6 @@ def _line(result: Result) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _chart(results: list[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 0.9 + 0.36 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    labels = [result.row.title for result in results]
-    axes.barh(labels, [r.ratio - 1 for r in results], left=1, color="#2b6cb0", height=0.6)
-    for place, r in enumerate(results):
-        axes.text(1.06 * max(1, r.ratio), place, f"{r.ratio:#.3g}x {r.peer}", va="center", size=9)
-    axes.axvline(1, color="#999", linewidth=1, zorder=0)
-    axes.invert_yaxis()
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlim(0.5, 4 * max(result.ratio for result in results))
-    axes.set_xlabel("The peer's time over loadstone's (longer is faster)")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> int:
     modules = [module.name for module in pkgutil.iter_modules(rows.__path__)]
     known = {
@@ -68,7 +49,6 @@ def main() -> int:
         default=Path(tempfile.gettempdir(), "loadstone-benchmarks"),
         help="a folder on the disk to measure, with 40 GB free; its files are reused",
     )
-    parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(known):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -84,8 +64,6 @@ def main() -> int:
             continue
         results.append(measure(known[key], arguments.data, arguments.runs))
         print(_line(results[-1]), flush=True)
-    if arguments.chart:
-        _chart(results, arguments.chart)
     return 0 if all(result.holds for result in results) else 1
 
 
