@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from loadstone._codecs.floats import KERNEL_TYPES, Typed, steps, to_float32
-from loadstone._codecs.sums import Summary
+from loadstone._codecs.sums import Summary, place_in_bins, zero_counts
 from loadstone._dtypes import DType
 from loadstone._kernels import enabled, native
 from loadstone._numpy import Array, np
@@ -19,7 +19,7 @@ class PatternCounts:
 
     def __init__(self, dtype: DType) -> None:
         self.dtype, self.size = dtype, 0
-        self._counts = memoryview(bytearray(8 * 256**dtype.itemsize)).cast("q")
+        self._counts = zero_counts(256**dtype.itemsize)
 
     def add(self, data: memoryview) -> None:
         itemsize = self.dtype.itemsize
@@ -59,14 +59,13 @@ class PatternCounts:
 
     def histogram(self, bins: int, least: float, most: float) -> list[int]:
         """With the bins of `count_bins`."""
-        found = memoryview(bytearray(8 * bins)).cast("q")
+        found = zero_counts(bins)
         if enabled():
             native.bin_counts(found, self._counts, KERNEL_TYPES[self.dtype], least, most)
             return list(found)
         x, counts = self._doubles()
-        inside = (x >= least) & (x <= most)
-        places = (x[inside] - least) * bins / (most - least)
-        np.add.at(np.asarray(found), np.minimum(places.astype(np.intp), bins - 1), counts[inside])
+        inside, places = place_in_bins(x, bins, least, most)
+        np.add.at(np.asarray(found), places, counts[inside])
         return list(found)
 
     def _doubles(self) -> tuple[Array, Array]:

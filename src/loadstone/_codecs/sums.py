@@ -104,8 +104,20 @@ def count_bins(counts: Array, values: Typed, least: float, most: float) -> None:
     with np.errstate(all="ignore"):
         for span in steps(values.array.size):
             x = to_float32(values.part(span)).astype(np.float64)
-            places = (x[(x >= least) & (x <= most)] - least) * bins / (most - least)
-            counts += np.bincount(np.minimum(places.astype(np.intp), bins - 1), minlength=bins)
+            _, places = place_in_bins(x, bins, least, most)
+            counts += np.bincount(places, minlength=bins)
+
+
+def place_in_bins(x: Array, bins: int, least: float, most: float) -> tuple[Array, Array]:
+    """Which float64 values `count_bins` counts, and the bin of each of those."""
+    inside = (x >= least) & (x <= most)
+    places = (x[inside] - least) * bins / (most - least)
+    return inside, np.minimum(places.astype(np.intp), bins - 1)
+
+
+def zero_counts(length: int) -> memoryview:
+    """int64 zeros, made without NumPy."""
+    return memoryview(bytearray(8 * length)).cast("q")
 
 
 class FloatBytes(NamedTuple):
@@ -125,7 +137,7 @@ class FloatBytes(NamedTuple):
 
     def histogram(self, bins: int, least: float, most: float) -> list[int]:
         """With the bins of `count_bins`."""
-        found = memoryview(bytearray(8 * bins)).cast("q")
+        found = zero_counts(bins)
         if enabled():
             native.count_bins(found, (self.data, KERNEL_TYPES[self.dtype]), least, most)
         else:
