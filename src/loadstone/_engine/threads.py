@@ -18,8 +18,15 @@ T = TypeVar("T")
 _LOOK_AGAIN = 0.05  # seconds: a wait that a signal handler forks in must end in the child too
 
 
+def allowed_processors() -> set[int]:
+    """The numbers of those that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def processors() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(allowed_processors())
 
 
 def local_threads() -> int:

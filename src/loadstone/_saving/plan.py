@@ -38,8 +38,6 @@ class Plan:
         """For each set of weights, the name that it would have as a single file."""
         self.outdated: list[str] = []
         """The target's other files that loaders would prefer to these, or mix with them."""
-        self.most_threads: int | None = None
-        """For writing a local file, where other processes need the processors too."""
 
     @cached_property
     def nbytes(self) -> int:
@@ -99,18 +97,20 @@ class Plan:
         executor: Executor | None = None,
         progress: bool | Advance = False,
         release: Callable[[], None] | None = None,
+        most_threads: int | None = None,
     ) -> None:
         """`progress` asks for a bar, or is told of the bytes.
 
         `release` is called when all is read: Windows cannot replace a file that is open.
+        `most_threads` is for writing a local file while other processes need the processors too.
         """
         old_files = tuple(file for name in self.sets for file in (name, name + INDEX))
         with self.target.sink(old_files) as sink:
             if callable(progress):
-                self._write_weights(sink, executor, progress)
+                self._write_weights(sink, executor, progress, most_threads)
             else:
                 with progress_bar(progress, self.target.name, self.nbytes) as advance:
-                    self._write_weights(sink, executor, advance)
+                    self._write_weights(sink, executor, advance, most_threads)
             for name, data in (self.assets | self.indexes).items():
                 sink.put(name, len(data), [data])
             if release:
@@ -118,7 +118,11 @@ class Plan:
             sink.commit([*self.assets, *self.parts, *self.indexes], self.superseded)
 
     def _write_weights(
-        self, sink: Sink, executor: Executor | None, advance: Advance | None
+        self,
+        sink: Sink,
+        executor: Executor | None,
+        advance: Advance | None,
+        most_threads: int | None,
     ) -> None:
         if not isinstance(sink, LocalSink):
             from loadstone._saving.in_order import in_order
@@ -127,7 +131,7 @@ class Plan:
                 sink.put(name, layout.size, in_order(layout, advance))
         elif executor is None:
             for name, layout in self.layouts.items():
-                write_file(sink.staged(name), layout, advance, most_threads=self.most_threads)
+                write_file(sink.staged(name), layout, advance, most_threads=most_threads)
         else:
             from loadstone._saving.workers import write_files
 

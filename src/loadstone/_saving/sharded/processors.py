@@ -5,11 +5,10 @@ Writing from memory is all processor work, so more threads than processors only 
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections import Counter
 
-from loadstone._engine.threads import processors
+from loadstone._engine.threads import allowed_processors, processors
 from loadstone._storage.sinks import owners
 
 Pool = tuple[str, int]
@@ -17,7 +16,7 @@ Pool = tuple[str, int]
 
 
 def own_pool() -> Pool:
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    allowed = sorted(allowed_processors())
     return f"{owners.machine()}-{zlib.crc32(repr(allowed).encode()):08x}", processors()
 
 

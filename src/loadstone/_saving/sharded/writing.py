@@ -116,6 +116,5 @@ class JointSave:
         document, tensors = part.document(save, rank, leader, verdicts)
         file = replace(self.target, name=rank_file(rank, save), is_folder=False)
         plan = plan_document(document, file)
-        plan.most_threads = most_threads
-        plan.write(progress=self.exchange.advance)
+        plan.write(progress=self.exchange.advance, most_threads=most_threads)
         return self.inspect(tensors)
